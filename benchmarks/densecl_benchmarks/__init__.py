@@ -1,0 +1,1 @@
+"""Data, metrics, the demo, speed measurements and the command line."""

@@ -1,0 +1,91 @@
+"""Recorded responses that follow an image through crops, flips and rotations."""
+
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.utils.data import Dataset
+
+from ._errors import DenseCLError
+from ._inputs import Inputs, resized
+from ._network import Outputs
+from ._responses import Responses, input_key
+
+ORIGIN = 2**17  # added to coordinates, so that no value that a transform fills with can pass for one
+
+
+class WithResponses(Dataset[tuple[Any, ...]]):
+    """Augments a dataset, and adds to each item the recorded responses, moved as the image was.
+
+    Args:
+        dataset: Gives the image that was recorded, alone or first in a tuple.
+        responses: What `cl.record` returned.
+        transform: A torchvision v2 transform. Tensors as large as the image go through it as masks.
+
+    Pass the last element of each batch on: `cl.penalty(responses=...)`. Pixels that the transform filled in,
+    such as a rotation's corners, are left out of the distillation.
+    """
+
+    def __init__(self, dataset: Any, responses: Responses, transform: Callable[..., Any]) -> None:
+        self.dataset, self.responses, self.transform = dataset, responses, transform
+
+    def __len__(self) -> int:
+        return len(self.dataset)
+
+    def __getitem__(self, index: int) -> tuple[Any, ...]:
+        from torchvision import tv_tensors  # imported late to keep `import densecl` quick
+
+        item = self.dataset[index]
+        image, *rest = item if isinstance(item, (tuple, list)) else (item,)
+        if not isinstance(image, Tensor) or image.ndim != 3:
+            raise DenseCLError(f"Item {index} must start with a (C, H, W) tensor, ready for the model.")
+        scores = self.responses.get(input_key(Inputs((image[None],))))
+        if scores is None:
+            raise DenseCLError(
+                f"Image {index} has no recorded response. Record this dataset, and keep all its random "
+                "augmentation in `transform`."
+            )
+        size = image.shape[1:]
+        rest = [tv_tensors.Mask(each) if type(each) is Tensor and each.shape[-2:] == size else each for each in rest]
+        # Two channels of coordinates are cheaper to move than every class at the image's resolution.
+        grid = torch.meshgrid(torch.arange(size[1]), torch.arange(size[0]), indexing="xy")
+        places = tv_tensors.Mask((torch.stack(grid) + ORIGIN).int())
+        image, *rest, places = self.transform(tv_tensors.Image(image), *rest, places)
+        if places.shape[1:] != image.shape[-2:]:
+            raise DenseCLError("The transform did not move the masks with the image. Use torchvision.transforms.v2.")
+        moved = {head: _moved(values, places.as_subclass(Tensor), size) for head, values in scores.items()}
+        plain = [each.as_subclass(Tensor) if isinstance(each, tv_tensors.Mask | tv_tensors.Image) else each for each in (image, *rest)]
+        return *plain, {"teacher": self.responses.teacher, "heads": moved}
+
+
+def _moved(scores: Tensor, places: Tensor, size: torch.Size) -> dict[str, Tensor]:
+    """`scores`, sampled where each cell of the transformed image came from."""
+    if scores.ndim != 3:
+        return {"scores": scores}
+    strides = [max(1, round(pixels / cells)) for pixels, cells in zip(size, scores.shape[1:], strict=True)]
+    shape = tuple(math.ceil(pixels / stride) for pixels, stride in zip(places.shape[1:], strides, strict=True))
+    source = resized(torch.cat([places - ORIGIN, places[:1] >= ORIGIN])[None].float(), shape)
+    grid = (2 * source[:, :2].permute(0, 2, 3, 1) + 1) / torch.tensor(size[::-1]) - 1
+    sampled = F.grid_sample(scores[None], grid, padding_mode="border", align_corners=False)
+    return {"scores": sampled[0], "valid": source[0, 2] > 1 - 1e-6}
+
+
+def as_outputs(batch: Any, teacher: str, student: Outputs) -> Outputs:
+    """The last element of a `WithResponses` batch, on the student's device and at its resolution."""
+    if not (isinstance(batch, Mapping) and batch.keys() == {"teacher", "heads"}):
+        raise DenseCLError("responses= takes the last element of a batch from densecl.WithResponses.")
+    if set(batch["teacher"]) != {teacher}:
+        raise DenseCLError("These responses were recorded by another teacher. Record again after consolidate.")
+    outputs = Outputs()
+    for head, parts in batch["heads"].items():
+        if (ours := student.scores.get(head)) is None:
+            continue
+        if len(parts["scores"]) != len(ours):
+            raise DenseCLError(f"There are responses for {len(parts['scores'])} images, but the model saw {len(ours)}.")
+        outputs.scores[head] = resized(parts["scores"].to(ours.device), ours.shape[2:])
+        if "valid" in parts:
+            outputs.valid[head] = resized(parts["valid"].to(ours.device)[:, None], ours.shape[2:])[:, 0]
+    return outputs

@@ -1,0 +1,79 @@
+"""A plain module that predicts one head, for serving without densecl."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import torch.nn.functional as F
+from torch import fx, nn
+
+from ._heads import HeadInfo
+from ._hooks import plain_copy
+from ._layout import FIXED, HeadTracer, unbranched
+from ._network import Network
+from ._outputs import select_output
+
+
+def export_head(network: Network, head: HeadInfo) -> nn.Module:
+    """A copy of the model with this head in place or, if that would predict something else, cut off after it."""
+    model = plain_copy(network.model)
+    if head.origin != "model":
+        if not head.path:
+            return plain_copy(network.added[head.name]).eval()
+        model.set_submodule(head.path, plain_copy(network.added[head.name]))
+    model.eval()
+    needs_densecl = any(type(module).__module__.startswith("densecl") for module in model.modules())
+    places = {each.path for each in network.heads.values()}
+    if network.trusted and len(places) == 1 and not needs_densecl:
+        return model
+    return _cut_off(model, head, always=needs_densecl) or model
+
+
+class _Spotter(HeadTracer):
+    def __init__(self, head: nn.Module) -> None:
+        super().__init__()
+        self.head = head
+        self.returned: Any = None
+
+    def call_module(self, m: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        result = super().call_module(m, forward, args, kwargs)
+        if m is self.head:
+            self.returned = self.create_arg(result)
+        return result
+
+
+def _cut_off(model: nn.Module, head: HeadInfo, *, always: bool) -> nn.Module | None:
+    # A trace takes every optional argument as given, and would follow the wrong branch.
+    if any(each.default is not each.empty for each in inspect.signature(model.forward).parameters.values()):
+        return None
+    tracer = _Spotter(model.get_submodule(head.path))
+    traced = tracer.try_trace(model)
+    if traced is None:
+        return None
+    returned = traced.output_node().args[0]
+    wanted = select_output(tracer.returned if head.path else returned, head.name, head.output)
+    if not isinstance(wanted, fx.Node):
+        return None
+    last = next((node for node, step in unbranched(returned, model) if node is wanted or step not in FIXED), None)
+    if last is wanted and not always:
+        return None
+    result: Any = returned if last is wanted else wanted
+    graph = fx.Graph()  # a new one, since a traced graph pickles its tracer
+    copies: dict[fx.Node, fx.Node] = {}
+    for node in traced.nodes:  # nothing is pruned before the result, as any step may work in place
+        copies[node] = graph.node_copy(node, copies.__getitem__)
+        if node is result:
+            break
+    output = copies[result]
+    if last is not wanted and _is_planar(tracer.head, head):
+        size = fx.Proxy(next(iter(graph.nodes))).shape[-2:]
+        output = graph.call_function(F.interpolate, (output, size.node), {"mode": "bilinear"})
+    graph.output(output)
+    return fx.GraphModule(model, graph, type(model).__name__).eval()
+
+
+def _is_planar(module: nn.Module, head: HeadInfo) -> bool:
+    """Whether the head is known to give (N, C, H, W), so that it can be brought to the input's size."""
+    if head.kind == "classification" or head.layout.scores is None or not head.layout.layers:
+        return False
+    return isinstance(module.get_submodule(head.layout.layers[0]), (nn.Conv2d, nn.ConvTranspose2d))

@@ -1,0 +1,138 @@
+"""Making a frozen copy of a network quicker without changing what it computes."""
+
+import collections
+import copy
+import functools
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
+from torch.nn.utils.fusion import fuse_conv_bn_weights
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves
+from torch.utils.weak import WeakIdKeyDictionary
+
+from ._hooks import Handles, Hook
+
+CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
+
+
+class _Readers(TorchFunctionMode):
+    """Counts the operations that read each convolution's output."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.source = WeakIdKeyDictionary()
+        self.reads: collections.Counter[nn.Module] = collections.Counter()
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if func is Tensor.__setitem__ or any(isinstance(each, Tensor) for each in tree_leaves(result)):
+            read = [each for each in tree_leaves((args, kwargs)) if isinstance(each, Tensor)]
+            self.reads.update(self.source[each] for each in read if each in self.source)
+        return result
+
+
+def foldable_pairs(root: nn.Module, run: Callable[[], object]) -> dict[str, str]:
+    """Convolutions whose output, during `run`, only one batch normalisation reads, with that layer. By path."""
+    readers, handles = _Readers(), Handles()
+    calls: collections.Counter[nn.Module] = collections.Counter()
+    pairs: dict[nn.Module, nn.Module] = {}
+
+    def after_convolution(convolution: nn.Module, args: Any, output: Tensor) -> None:
+        calls[convolution] += 1
+        readers.source[output] = convolution
+
+    def before_norm(norm: nn.Module, args: Any) -> None:
+        calls[norm] += 1
+        if args and args[0] in readers.source:
+            pairs[readers.source[args[0]]] = norm
+
+    paths = {module: path for path, module in root.named_modules()}
+    for module in paths:
+        if _is_plain_convolution(module):
+            handles.after(module, after_convolution)
+        elif _after_norm(module) is not None:
+            handles.before(module, before_norm)
+    try:
+        with readers:
+            run()
+    finally:
+        handles.clear()
+    return {
+        paths[convolution]: paths[norm]
+        for convolution, norm in pairs.items()
+        if calls[convolution] == calls[norm] == readers.reads[convolution] == 1
+    }
+
+
+def speed_up(root: nn.Module, pairs: dict[str, str], untouched: Iterable[nn.Module], *, pack: bool) -> None:
+    """Fold the pairs and, with `pack`, keep weights in the CPU library's own format. Changes no tensor."""
+    spared = {part for module in untouched for part in module.modules()}
+    convolution: Any
+    for path, convolution in root.named_modules():
+        if convolution in spared or not _is_plain_convolution(convolution):
+            continue
+        weight, bias = convolution.weight, convolution.bias
+        norm: Any = root.get_submodule(pairs[path]) if path in pairs else None
+        if norm is not None and norm not in spared and weight.dtype in (torch.float32, torch.float64):
+            statistics = (norm.running_mean, norm.running_var, norm.eps, norm.weight, norm.bias)
+            weight, bias = fuse_conv_bn_weights(weight, bias, *statistics)
+            norm.forward = _after_norm(norm)
+        if pack and _can_pack(convolution):
+            convolution.forward = _Packed(convolution, weight, bias)
+        else:  # bound to a copy: a reference cycle would keep the weights until the next garbage collection
+            convolution.forward = functools.partial(copy.copy(convolution)._conv_forward, weight=weight, bias=bias)
+
+
+def _is_plain_convolution(module: nn.Module) -> bool:
+    kind: Any = type(module)
+    plain = any((kind.forward, getattr(kind, "_conv_forward", None)) == (each.forward, each._conv_forward) for each in CONVOLUTIONS)
+    return plain and _is_untouched(module) and "weight" in module._parameters
+
+
+def _is_untouched(module: nn.Module) -> bool:
+    hooks = [*module._forward_hooks.values(), *module._forward_pre_hooks.values()]
+    return "forward" not in vars(module) and all(isinstance(hook, Hook) for hook in hooks)
+
+
+def _after_norm(module: Any) -> Callable[[Tensor], Tensor] | None:
+    """What a batch normalisation still has to do once it is folded. None if `module` cannot be."""
+    if not isinstance(module, _BatchNorm) or module.running_mean is None or not _is_untouched(module):
+        return None
+    if type(module).forward in (_BatchNorm.forward, nn.SyncBatchNorm.forward):
+        return nn.Identity().forward
+    return getattr(module, "act", None) if type(module).__name__ == "BatchNormAct2d" else None  # timm's
+
+
+def _can_pack(convolution: Any) -> bool:
+    return (
+        isinstance(convolution, nn.Conv2d)
+        and convolution.weight.is_cpu
+        and convolution.weight.dtype == torch.float32
+        and convolution.padding_mode == "zeros"
+        and not isinstance(convolution.padding, str)
+        and torch.backends.mkldnn.is_available()
+    )
+
+
+class _Packed:
+    """A convolution whose weights oneDNN rearranges once, not at every call."""
+
+    def __init__(self, convolution: Any, weight: Tensor, bias: Tensor | None) -> None:
+        self._settings = (convolution.padding, convolution.stride, convolution.dilation, convolution.groups)
+        self._weight, self._bias = weight, bias
+
+    def __call__(self, images: Tensor) -> Tensor:
+        if not self._weight.is_mkldnn:
+            weight = self._weight.clone()  # reading its address would end a frozen weight's sharing
+            self._weight = torch.ops.mkldnn._reorder_convolution_weight(weight, *self._settings, images.shape)
+        images = images.contiguous(memory_format=torch.channels_last)
+        output: Tensor = torch.ops.mkldnn._convolution_pointwise(
+            images, self._weight, self._bias, *self._settings, "none", [], ""
+        )
+        return output

@@ -1,0 +1,133 @@
+"""The quadratic penalty as one autograd node.
+
+In a plain `backward()`, the node gives autograd nothing and adds its gradient to every `.grad` in one pass,
+once the model's own gradients are in. That needs no buffer. Whenever anyone could tell the difference
+(`autograd.grad`, hooks on a parameter, DDP), it returns gradients like any other node.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ._distributed import is_distributed
+from ._errors import DenseCLError
+from ._kernels import Backend, Recycler, Term, backend, is_dense, portable
+from ._overshoot import Pull
+from ._tensors import version
+
+
+class _Group:
+    """Trainable parameters that one kernel takes together."""
+
+    def __init__(self, terms: list[Term], implementation: Backend) -> None:
+        self.parameters = [term.weight for term in terms]
+        self.terms = [term._replace(weight=term.weight.detach()) for term in terms]
+        self.kernel = implementation.Quadratic(self.terms)
+        self.layouts = [(weight.stride(), weight.dtype) for weight in self.parameters]
+        self.recycler = Recycler() if implementation is not portable and self.parameters[0].is_cpu else None
+
+    def gradients(self, scale: Tensor, existing: Sequence[Tensor | None]) -> list[Tensor]:
+        """Add the gradient to each existing tensor, and write it to new ones where there is none."""
+        missing = [weight for weight, output in zip(self.parameters, existing, strict=True) if output is None]
+        new = iter(self.recycler.empty_like(missing) if self.recycler and missing else map(torch.empty_like, missing))
+        outputs = [next(new) if output is None else output for output in existing]
+        self.kernel.gradient(outputs, [output is not None for output in existing], scale)
+        return outputs
+
+    def accumulate(self, scale: Tensor) -> None:
+        before = [weight.grad for weight in self.parameters]
+        usable = [
+            grad if grad is not None and not grad.is_sparse and (grad.stride(), grad.dtype) == layout else None
+            for grad, layout in zip(before, self.layouts, strict=True)
+        ]
+        for weight, grad, output in zip(self.parameters, before, self.gradients(scale, usable), strict=True):
+            if grad is None:
+                weight.grad = output
+            elif grad.is_sparse:
+                weight.grad = output.add_(grad)
+            elif grad is not output:
+                grad.add_(output)
+
+
+class Plan:
+    """The kernels for one quadratic, valid for as long as its parameters stay where they are."""
+
+    def __init__(self, terms: list[Term], constant: float) -> None:
+        self._signature = _signature([term.weight for term in terms])
+        self._constant = constant
+        self._frozen = [term for term in terms if not term.weight.requires_grad]
+        grouped: dict[tuple[torch.device, Any], list[Term]] = {}
+        for term in terms:
+            if term.weight.requires_grad:
+                implementation = backend([term.weight]) if is_dense(term.weight) else portable
+                grouped.setdefault((term.weight.device, implementation), []).append(term)
+        self.groups = [_Group(members, implementation) for (_, implementation), members in grouped.items()]
+        self.parameters = [weight for group in self.groups for weight in group.parameters]
+        self.pull = Pull([term for members in grouped.values() for term in members])
+        self._device = terms[0].weight.device
+        with torch.no_grad():  # the frozen parameters' part is worked out once, not at every step
+            fixed = [portable.Quadratic([term]).value().to(self._device) for term in self._frozen]
+        self._fixed = [torch.stack(fixed).sum()] if fixed else []
+
+    def fits(self, weights: list[Tensor]) -> bool:
+        return _signature(weights) == self._signature
+
+    def value(self) -> Tensor:
+        parts = [group.kernel.value().to(self._device) for group in self.groups] + self._fixed
+        return functools.reduce(Tensor.add, parts) + self._constant
+
+
+def _signature(weights: list[Tensor]) -> list[object]:
+    # A plan keeps the memory that it reads alive, so an equal address means the same memory.
+    return [
+        (id(weight), weight.data_ptr())
+        if weight.requires_grad
+        else (id(weight), version(weight), weight.device, weight.dtype)
+        for weight in weights
+    ]
+
+
+def fused_penalty(plan: Plan, strength: float) -> Tensor:
+    result: Tensor = _Penalty.apply(plan, strength, *plan.parameters)
+    return result
+
+
+class _Penalty(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, plan: Plan, strength: float, *parameters: Tensor) -> Tensor:
+        ctx.plan, ctx.strength, ctx.version = plan, strength, sum([weight._version for weight in parameters])
+        return plan.value() * strength
+
+    @staticmethod
+    def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+        plan: Plan = ctx.plan
+        if ctx.version != sum([weight._version for weight in plan.parameters]):
+            raise DenseCLError("The weights changed between penalty() and backward(). Call penalty() again.")
+        slope = scale * (2 * ctx.strength)
+        into_grad = torch.autograd._is_checkpoint_valid()  # backward() without inputs=, not autograd.grad
+        if into_grad:
+            # Twice, to come after DDP's own callback, which writes the averaged gradients.
+            _after_backward(functools.partial(_after_backward, plan.pull.begin(scale.detach(), ctx.strength)))
+        if torch.is_grad_enabled():  # create_graph=True
+            terms = plan.pull.terms
+            return None, None, *(slope * portable.importance_of(t) * (t.weight - t.anchor) for t in terms)
+        if into_grad and not is_distributed() and not _has_hooks(plan.parameters):
+            _after_backward(functools.partial(_accumulate, plan, slope))
+            return (None,) * (2 + len(plan.parameters))
+        return None, None, *(each for group in plan.groups for each in group.gradients(slope, [None] * len(group.terms)))
+
+
+def _has_hooks(parameters: list[Tensor]) -> bool:
+    return any(weight._backward_hooks or weight._post_accumulate_grad_hooks for weight in parameters)
+
+
+def _after_backward(callback: Callable[[], None]) -> None:
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def _accumulate(plan: Plan, slope: Tensor) -> None:
+    for group in plan.groups:
+        group.accumulate(slope)

@@ -1,0 +1,131 @@
+"""Sums of per-image gradients, in memory that does not grow with the number of images."""
+
+import contextlib
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ._errors import DenseCLError
+from ._heads import HeadInfo
+from ._inputs import Inputs
+from ._kernels import zeros_like
+from ._losses import check_target
+from ._network import Network
+from ._tensors import spread, widened
+
+Objective = Callable[[Tensor, Tensor | None], Tensor]
+VECTORISED_BYTES = 2**30  # what the gradients of one vectorised pass may take
+
+
+class ImageGradients(contextlib.ExitStack):
+    """While it is entered, every given parameter is differentiable, whatever the caller's grad mode."""
+
+    def __init__(self, network: Network, head: HeadInfo, parameters: dict[str, nn.Parameter]) -> None:
+        super().__init__()
+        self._network, self._head = network, head
+        self._parameters = {name: value for name, value in parameters.items() if value.is_floating_point()}
+        self._totals: dict[str, Tensor] = {}
+        self._images = 0
+        self._moments = torch.zeros(2, dtype=torch.float64)  # the sums of each output's mean and mean square
+        self._per_pass = VECTORISED_BYTES // max(1, sum(4 * value.numel() for value in parameters.values()))
+
+    def __enter__(self) -> "ImageGradients":
+        self.enter_context(torch.inference_mode(False))
+        self.enter_context(torch.enable_grad())
+        self.enter_context(torch.autocast(self._network.device.type, enabled=False))  # float16 would underflow
+        for parameter in self._parameters.values():
+            if not parameter.requires_grad:  # it needs an importance for the day it is unfrozen
+                self.callback(parameter.requires_grad_().requires_grad_, False)
+        return self
+
+    def add(
+        self, objective: Objective, power: int, inputs: Inputs, target: Tensor | None, *, vectorise: bool | None
+    ) -> None:
+        vectorise = self._network.device.type != "cpu" if vectorise is None else vectorise
+        start = 0
+        while start < inputs.count:
+            # The first image of a batch goes alone, to check the labels and to find a training-only head.
+            many = vectorise and start > 0 and self._per_pass > 1
+            rows = slice(start, start + (self._per_pass if many else 1))
+            try:
+                if many:
+                    gradients, logits = self._many(objective, inputs.rows(rows), _rows(target, rows))
+                else:
+                    gradients, logits = self._one(objective, inputs.rows(rows), target, rows)
+            except RuntimeError as error:
+                if not many:
+                    raise
+                self._per_pass = self._per_pass // 2 if isinstance(error, torch.OutOfMemoryError) else 1
+                continue
+            self._accumulate(gradients, logits, power)
+            start = rows.stop
+
+    def means(self) -> dict[str, Tensor]:
+        return {name: total.div_(self._images) for name, total in self._totals.items()}
+
+    def spread(self) -> float:
+        mean, square = self._moments / self._images
+        return float(spread((square - mean**2).clamp_min(0), mean))
+
+    def _one(
+        self, objective: Objective, image: Inputs, targets: Tensor | None, rows: slice
+    ) -> tuple[dict[str, Tensor], Tensor]:
+        record = self._network.run(image)
+        if self._head.name not in record.raw_logits:
+            for module in self._network.ancestors([self._head.name]):
+                module.training = True  # the caller's `evaluating` puts the flag back
+            record = self._network.run(image)
+        logits = widened(record.logits(self._head.name))
+        if targets is not None and rows.start == 0:
+            check_target(self._head, logits.expand(len(targets), *logits.shape[1:]), targets)
+        if not logits.requires_grad:
+            raise DenseCLError(f"The output of head {self._head.name!r} is detached from the model's weights.")
+        value = objective(logits, _rows(targets, rows))
+        gradients = torch.autograd.grad(value, list(self._parameters.values()), allow_unused=True)
+        found = zip(self._parameters, gradients, strict=True)
+        return {name: gradient.to_dense()[None] for name, gradient in found if gradient is not None}, logits
+
+    def _many(self, objective: Objective, images: Inputs, targets: Tensor | None) -> tuple[dict[str, Tensor], Tensor]:
+        head, network = self._head.name, self._network
+
+        def value(weights: dict[str, Tensor], row: Tensor) -> tuple[Tensor, Tensor]:
+            logits = widened(torch.func.functional_call(runner, weights, (images.rows(row), head)))
+            return objective(logits, _rows(targets, row)), logits[0]
+
+        runner = _Runner(network)
+        weights = {name: self._parameters[name].detach() for name in self._totals}
+        rows = torch.arange(images.count, device=network.device)[:, None]
+        per_image = torch.vmap(torch.func.grad(value, has_aux=True), in_dims=(None, 0), randomness="different")
+        with torch.no_grad():
+            result: tuple[dict[str, Tensor], Tensor] = per_image(weights, rows)
+        return result
+
+    @torch.no_grad()
+    def _accumulate(self, gradients: dict[str, Tensor], logits: Tensor, power: int) -> None:
+        for name, per_image in gradients.items():
+            if name not in self._totals:
+                self._totals[name] = zeros_like(self._parameters[name])
+            if len(per_image) == 1 and power == 2:
+                self._totals[name].addcmul_(per_image[0], per_image[0])
+            else:
+                self._totals[name] += widened(per_image).abs().pow_(power).sum(0)
+        variance, mean = (each.cpu().double() for each in torch.var_mean(logits, correction=0))
+        self._moments += torch.stack([mean, variance + mean**2]) * len(logits)
+        self._images += len(logits)
+
+
+class _Runner(nn.Module):
+    """Lets `functional_call` put other weights into a network."""
+
+    def __init__(self, network: Network) -> None:
+        super().__init__()
+        self.model, self.added, self.network = network.model, network.added, network
+
+    def forward(self, inputs: Inputs, head: str) -> Tensor:
+        return self.network.run(inputs).logits(head)
+
+
+def _rows(target: Tensor | None, rows: Any) -> Tensor | None:
+    return None if target is None else target[rows]

@@ -1,0 +1,104 @@
+"""Forward hooks that never travel with a copy of the model, and copies without them."""
+
+import copy
+import itertools
+import weakref
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
+
+Module = TypeVar("Module", bound=nn.Module)
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def eager(function: Function) -> Function:
+    """Keep `torch.compile` out of `function`, without importing the compiler now."""
+    return torch._disable_dynamo(function)  # type: ignore[return-value]
+
+
+class Hook:
+    """Base of densecl's hooks. Pickling or deep-copying one gives this class, which does nothing."""
+
+    def __call__(self, *arguments: Any) -> None:
+        return None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Hook, ()
+
+
+class MethodHook(Hook):
+    """Calls a method without keeping its object alive."""
+
+    def __init__(self, method: Callable[..., None], *leading: Any) -> None:
+        self._method = weakref.WeakMethod(method)
+        self._leading = leading
+
+    @eager
+    def __call__(self, *arguments: Any) -> None:
+        if method := self._method():
+            method(*self._leading, *arguments)
+
+
+class KeepStatistics(Hook):
+    """Runs a normalisation layer on its stored statistics, and leaves its train flag as the user set it."""
+
+    training = False
+
+    def __call__(self, module: nn.Module, args: Any, *output: Any) -> None:  # type: ignore[override]
+        if output:
+            module.training = self.training
+        else:
+            self.training, module.training = module.training, False
+
+
+class Handles:
+    """A set of installed hooks, removed together or when their owner goes."""
+
+    def __init__(self) -> None:
+        self._handles: list[RemovableHandle] = []
+
+    def before(self, module: nn.Module, hook: Callable[..., None], **options: bool) -> None:
+        self._handles.append(module.register_forward_pre_hook(hook, **options))
+
+    def after(self, module: nn.Module, hook: Callable[..., None], **options: bool) -> None:
+        self._handles.append(module.register_forward_hook(hook, **options))
+
+    def clear(self) -> None:
+        while self._handles:
+            self._handles.pop().remove()
+
+    __del__ = clear
+
+
+def strip_hooks(root: nn.Module) -> None:
+    """Remove densecl's hooks, live or dead, and leave the user's."""
+    for module in root.modules():
+        for hooks in (module._forward_pre_hooks, module._forward_hooks):
+            for key in [key for key, hook in hooks.items() if isinstance(hook, Hook)]:
+                del hooks[key]
+                module._forward_pre_hooks_with_kwargs.pop(key, None)
+                module._forward_hooks_with_kwargs.pop(key, None)
+                module._forward_hooks_always_called.pop(key, None)
+
+
+def plain_copy(root: Module, tensors: Callable[[Tensor], Tensor] | None = None) -> Module:
+    """A deep copy without densecl's hooks. `tensors` makes its parameters and buffers, if given."""
+    memo: dict[int, Any] = {
+        id(value): value.detach()  # deepcopy refuses the activations that some modules keep
+        for module in root.modules()
+        for value in vars(module).values()
+        if isinstance(value, Tensor) and not value.is_leaf
+    }
+    if tensors:
+        memo |= {id(tensor): tensors(tensor) for tensor in itertools.chain(root.parameters(), root.buffers())}
+    duplicate = copy.deepcopy(root, memo)
+    strip_hooks(duplicate)
+    return duplicate
+
+
+def skeleton(root: Module) -> Module:
+    """A copy of the modules alone, which shares every parameter and buffer with `root`."""
+    return plain_copy(root, lambda tensor: tensor)

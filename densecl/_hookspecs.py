@@ -1,0 +1,76 @@
+"""Every hook that a plugin can implement. An implementation takes only the arguments that it needs."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
+
+import pluggy
+
+if TYPE_CHECKING:
+    from torch import Tensor, nn
+    from torch.optim import Optimizer
+
+    from ._forward import Forward
+    from ._heads import Head, HeadInfo, HeadLayout
+    from ._regularizer import Regularizer
+    from ._task import Task
+
+hookspec = pluggy.HookspecMarker("densecl")
+hookimpl = pluggy.HookimplMarker("densecl")
+
+
+class Providers:
+    """Hooks of an installed or registered plugin. Mark them with `@densecl.hookimpl`."""
+
+    @hookspec
+    def densecl_regularizers(self) -> Iterable[type[Regularizer]] | None:
+        """The regularizer classes that this plugin provides."""
+
+    @hookspec(firstresult=True)
+    def densecl_find_head(self, model: nn.Module) -> Head | None:
+        """The main head of `model`, if this plugin knows its family."""
+
+    @hookspec(firstresult=True)
+    def densecl_head_layout(self, module: nn.Module) -> HeadLayout | None:
+        """How the head `module` is built, if this plugin knows its class."""
+
+
+class LifeCycle:
+    """Hooks of a regularizer: methods of these names, called in the order that `wrap` was given."""
+
+    @hookspec
+    def task_start(self) -> None:
+        """The first training step since `wrap` or `consolidate` is about to be taken."""
+
+    @hookspec
+    def task_end(self, task: Task) -> None:
+        """`consolidate` was called. If any regularizer raises, all of them are put back as they were."""
+
+    @hookspec
+    def penalty(self, forward: Forward) -> Tensor | None:
+        """This method's scalar term, `strength` included."""
+
+    @hookspec
+    def supervised_loss(self, forward: Forward, head: HeadInfo, target: Tensor) -> Tensor | None:
+        """Sees each labelled batch given to `cl.loss`. A scalar replaces the head's usual loss."""
+
+    @hookspec
+    def before_step(self, optimizer: Optimizer) -> None:
+        """The gradients are complete, and the attached optimizer is about to use them."""
+
+    @hookspec
+    def after_step(self, optimizer: Optimizer) -> None:
+        """The attached optimizer has changed the weights."""
+
+    @hookspec
+    def head_grown(self, head: HeadInfo, module: nn.Module, old_channels: int) -> None:
+        """`add_classes` gave `head` more channels."""
+
+    @hookspec
+    def state_dict(self) -> dict[str, Tensor] | None:
+        """Everything that a checkpoint must hold. `Regularizer` has a default."""
+
+    @hookspec
+    def load_state_dict(self, state: dict[str, Tensor]) -> None:
+        """Take the place of the current state. `Regularizer` has a default."""

@@ -1,0 +1,108 @@
+"""Running the teacher as cheaply as gives the same outputs."""
+
+import math
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map
+
+from ._folding import foldable_pairs, speed_up
+from ._hooks import skeleton
+from ._inputs import Inputs
+from ._network import Network, Outputs
+from ._sharing import FrozenCall, Reuse
+
+CHUNK_PIXELS = 2**18  # on a CPU, more at once only pushes the activations out of the cache
+
+
+class _Variant:
+    """One way to run the teacher."""
+
+    def __init__(self, network: Network, stop_after: int, *, chunked: bool = False) -> None:
+        self.network, self.stop_after, self.chunked = network, stop_after, chunked
+        self.calls: dict[str, FrozenCall] = {}
+
+    def __call__(self, inputs: Inputs, calls: dict[str, FrozenCall]) -> Outputs:
+        step = max(1, CHUNK_PIXELS // math.prod(inputs.shape[2:])) if self.chunked else inputs.count
+        if step >= inputs.count:
+            return self._whole(inputs, calls)
+        chunks = [slice(start, start + step) for start in range(0, inputs.count, step)]
+        parts = [
+            self._whole(inputs.rows(rows), {path: call.rows(rows, inputs.count) for path, call in calls.items()})
+            for rows in chunks
+        ]
+        return Outputs(*tree_map(lambda *each: torch.cat(each), *((part.scores, part.features) for part in parts)))
+
+    def _whole(self, inputs: Inputs, calls: dict[str, FrozenCall]) -> Outputs:
+        self.calls.update(calls)
+        try:  # on a copy, because some models normalise their input in place
+            return self.network.run(inputs.map(Tensor.clone), self.stop_after).outputs
+        finally:
+            self.calls.clear()
+
+
+class Inference:
+    """Tries the quickest variants first, and keeps the first that agrees with the plain teacher."""
+
+    def __init__(self, plain: Network, example: Inputs, shared: frozenset[str]) -> None:
+        self._plain = _Variant(plain, _wake(plain, example))
+        self._variants = _candidates(self._plain, example, shared)
+        self._variant = next(self._variants)
+        self._checked: set[bool] = set()
+
+    def __call__(self, inputs: Inputs, calls: dict[str, FrozenCall]) -> Outputs:
+        several = inputs.count > 1  # one image does not show whether a batch can be split
+        while self._variant is not self._plain:
+            try:
+                outputs = self._variant(inputs, calls)
+                if several in self._checked or _agree(outputs, self._plain(inputs, {})):
+                    self._checked |= {several, False}
+                    return outputs
+            except torch.OutOfMemoryError:
+                raise
+            except (RuntimeError, TypeError):  # .view() of a channels-last tensor, for one
+                self._plain(inputs, {})  # raises if the input is to blame
+            self._variant, self._checked = next(self._variants), set()
+        return self._plain(inputs, {})
+
+
+def _wake(plain: Network, example: Inputs) -> int:
+    """Make heads that run only in training run in the teacher. Gives the number of outputs in a pass."""
+    record = plain.run(example.map(Tensor.clone))
+    if asleep := [name for name in plain.heads if name not in record.outputs.scores]:
+        for module in plain.ancestors(asleep):
+            module.training = True
+        record = plain.run(example.map(Tensor.clone))
+    return record.captures
+
+
+def _candidates(plain: _Variant, example: Inputs, shared: frozenset[str]) -> Iterator[_Variant]:
+    source = plain.network
+    pairs = foldable_pairs(source.root, lambda: plain(example, {}))
+    on_cpu = source.device.type == "cpu" and not torch.is_autocast_enabled("cpu")
+    for reused in dict.fromkeys([shared, frozenset()]):
+        for pack in dict.fromkeys([on_cpu, False]):
+            root = skeleton(source.root)
+            model = root["model"]
+            speed_up(root, pairs, map(model.get_submodule, reused), pack=pack)
+            network = Network(model, root["added"], source.heads, source.layers, trusted=source.trusted)
+            variant = _Variant(network, plain.stop_after, chunked=pack)
+            for path in reused:
+                module = model.get_submodule(path)
+                module.forward = Reuse(path, module.forward, variant.calls)
+            yield variant
+    yield plain
+
+
+def _agree(quick: Outputs, plain: Outputs) -> bool:
+    found, wanted = (tree_leaves((each.scores, each.features)) for each in (quick, plain))
+    return len(found) == len(wanted) and all(map(_close, found, wanted))
+
+
+def _close(found: object, wanted: object) -> bool:
+    if not (isinstance(found, Tensor) and isinstance(wanted, Tensor) and wanted.is_floating_point()):
+        return True
+    # What rounding alone gives. Accelerators convolve float32 in a shorter format.
+    tolerance = max(1e-4 if wanted.is_cpu else 5e-3, 4 * torch.finfo(wanted.dtype).eps)
+    return found.shape == wanted.shape and bool((found - wanted).abs().max() <= tolerance * wanted.abs().max())

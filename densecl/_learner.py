@@ -1,0 +1,298 @@
+"""The object that users hold."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+from types import MappingProxyType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from . import _checkpoint, _editing, _files, _recording
+from ._batches import Batches, Unpack, for_each_reader
+from ._errors import DenseCLError, check_number
+from ._export import export_head
+from ._files import Location
+from ._forward import Forward
+from ._heads import VOID, HeadInfo, Kind
+from ._hooks import eager
+from ._isolation import private_randomness
+from ._losses import check_target, supervised_loss
+from ._methods import Methods
+from ._network import Network
+from ._optimizers import Optimizers
+from ._responses import Responses
+from ._summary import summarise
+from ._task import Task
+from ._teacher import Teacher
+from ._tensors import digest
+
+
+class Learner(nn.Module):
+    """A model, its heads, and what protects its old tasks. Made by `densecl.wrap`.
+
+    Attributes:
+        model: The user's model.
+        added: The modules of the heads that `add_head` made.
+        regularizers: The regularizers by name.
+        terms: Each part of the last penalty by name, detached.
+    """
+
+    def __init__(self, network: Network, regularizers: Methods, *, norm: str, balance: float | None) -> None:
+        super().__init__()
+        self.model, self.added = network.model, network.added
+        self.training = network.model.training
+        self.regularizers = regularizers
+        self.balance = balance
+        self.terms: dict[str, Tensor] = {}
+        self._norm = norm
+        self._network = network
+        self._optimizers = Optimizers(network, regularizers)
+        self._teacher: Teacher | None = None
+        self._current = next(iter(network.heads)) if len(network.heads) == 1 else None
+        self._started = False
+
+    @property
+    def heads(self) -> Mapping[str, HeadInfo]:
+        return MappingProxyType(self._network.heads)
+
+    def forward(self, *args: Any, **kwargs: Any) -> dict[str, Tensor]:
+        """Every head's output by name; dense ones at the input's height and width."""
+        self._begin_step()
+        self.model(*args, **kwargs)
+        return self._predictions()
+
+    @eager
+    def penalty(self, *, responses: Any = None, allow_background_shift: bool = False) -> Tensor:
+        """The sum of the regularizers' terms, for the last forward pass made in the caller's grad mode.
+
+        Args:
+            responses: The last element of a batch from `WithResponses`, used in place of the teacher.
+            allow_background_shift: Says that your own loss expects old classes to be labelled as background.
+        """
+        shifted = [name for name, head in self.heads.items() if head.background_shifted]
+        if shifted and not allow_background_shift:
+            raise DenseCLError(
+                f"Head {shifted[0]!r} has grown and has a background class, so a plain cross-entropy would erase its "
+                "old classes. Use cl.loss(target), or pass allow_background_shift=True if your loss allows for that."
+            )
+        self._begin_step()
+        forward = Forward(self._network, self._teacher, responses)
+        terms: dict[str, Tensor] = {}
+        for name, regularizer in self.regularizers.items():
+            if self._has_old_heads() or regularizer.task_free:
+                terms |= self.regularizers.scalars("penalty", name, forward=forward)
+        self.terms = {name: term.detach() for name, term in terms.items()}
+        total = functools.reduce(Tensor.add, terms.values()) if terms else torch.zeros((), device=self._network.device)
+        # So that backward() works before the first task, and when every protected weight is frozen.
+        return total if total.requires_grad else total.detach().requires_grad_(torch.is_grad_enabled())
+
+    @eager
+    def loss(self, target: Tensor, head: str | None = None, *, responses: Any = None) -> Tensor:
+        """The supervised loss of the current head, or of `head`, plus the penalty."""
+        info = self._chosen(head, "loss")
+        if not isinstance(target, Tensor):
+            raise DenseCLError(f"The target must be a tensor, not {type(target).__name__}.")
+        self._begin_step()
+        forward = Forward(self._network, self._teacher, responses)
+        logits = forward.logits(info.name)
+        target = target.to(logits.device)
+        check_target(info, logits, target)
+        offers = self.regularizers.scalars("supervised_loss", forward=forward, head=info, target=target)
+        if len(offers) > 1:
+            raise DenseCLError(f"The regularizers {list(offers)} each replace the supervised loss. Keep one.")
+        supervised = next(iter(offers.values())) if offers else supervised_loss(info, logits, target)
+        penalty = self.penalty(responses=responses, allow_background_shift=True)
+        return supervised + penalty if self.balance is None else (1 - self.balance) * supervised + self.balance * penalty
+
+    def consolidate(
+        self, batches: Iterable[Any] | None = None, head: str | None = None, *, unpack: Unpack | None = None
+    ) -> None:
+        """End the current head's task, and protect it from now on. If this fails, nothing has changed.
+
+        Args:
+            batches: The task's data: tensors, (input, target, ...) tuples or dicts.
+            head: Needed when several heads have been wrapped, added or grown since their last task.
+            unpack: Turns any other batch into (input, target). A tuple or dict input is spread over arguments.
+        """
+        network, methods = self._network, self.regularizers
+        network.check_owner()
+        info = self._ending(head)
+        readers = [name for name, regularizer in methods.items() if regularizer.needs_batches]
+        if batches is None and readers:
+            raise DenseCLError(f"{readers[0]!r} needs the old task's data. Call cl.consolidate(loader).")
+        with methods.all_or_nothing(), private_randomness([network.device]), torch.inference_mode(False):
+            sources = {}
+            if batches is not None:
+                data = Batches(batches, network.model, unpack, info.name)
+                sources = dict(zip(readers, for_each_reader(data, len(readers)), strict=True))
+                if not readers:
+                    next(data.read())  # an empty loader is a mistake, even if nothing needs it
+            for name in methods:
+                methods.call("task_end", name, task=Task(network, info, sources.get(name)))
+            heads = network.heads | {info.name: dataclasses.replace(info, consolidated=True, pending=False, grown_from=None)}
+            old = {name: each for name, each in heads.items() if each.consolidated}
+            teacher = Teacher(network, old) if any(each.needs_teacher for each in methods.values()) else None
+        network.heads.update(heads)
+        self._started = False
+        self._protect(teacher)
+
+    def add_head(
+        self,
+        name: str,
+        channels: int,
+        kind: Kind = "segmentation",
+        like: str | None = None,
+        *,
+        copy: bool = False,
+        module: nn.Module | None = None,
+        ignore_index: int | None = VOID,
+        background: int | None = None,
+    ) -> None:
+        """Add a head that is fed the same inputs as the head `like`, and make it the current one.
+
+        It is shaped like that head, with new weights and no final activation. With `copy` it is an exact copy
+        instead, and with `module` your own.
+        """
+        self._network.check_owner()
+        settings = {"kind": kind, "ignore_index": ignore_index, "background": background}
+        _editing.add_head(self._network, name, channels, like=like, copy=copy, module=module, **settings)
+        self._current = name
+        self._optimizers.update({})
+
+    def add_classes(self, head: str, count: int) -> None:
+        """Give a head `count` more channels after its old ones, and make it the current one."""
+        network = self._network
+        network.check_owner()
+        check_number("count", count, 1, whole=True)
+        before = network.head(head)
+        old_channels = before.channels or 0
+        replacements = _editing.set_channels(network, head, old_channels + int(count))
+        grown_from = before.grown_from or (old_channels if before.consolidated else None)
+        network.heads[head] = info = dataclasses.replace(network.heads[head], pending=True, grown_from=grown_from)
+        self._current = head
+        self._optimizers.update(replacements)
+        self.regularizers.call("head_grown", head=info, module=network.module(head), old_channels=old_channels)
+
+    def attach(self, optimizer: Optimizer) -> None:
+        """Run step-wise methods in this optimizer's steps, and keep it current as heads are added or grown."""
+        self._optimizers.attach(optimizer)
+
+    def record(
+        self, batches: Iterable[Any] | None = None, path: Location | None = None, *, unpack: Unpack | None = None
+    ) -> Responses:
+        """Store the old heads' responses to these inputs, so that training on them skips the teacher.
+
+        Args:
+            batches: The new task's data, as for `consolidate`. Left out, the store at `path` is only opened.
+            path: A folder to keep the responses in. Left out, they stay in memory.
+        """
+        if self._teacher is None:
+            raise DenseCLError("There is no teacher to record. Call consolidate first, with 'distill' in use.")
+        self._teacher.follow(self._network)
+        data = None if batches is None else Batches(batches, self._network.model, unpack)
+        self._teacher.responses = _recording.record(self._teacher, data, path)
+        return self._teacher.responses
+
+    def save(self, path: Location) -> None:
+        """Write the weights, the heads and every regularizer's state to one safetensors file, all or nothing."""
+        _files.write(Path(path).expanduser(), self.state_dict())
+
+    def load(self, path: Location) -> None:
+        """Read what `save` wrote. A fresh `wrap` of the original architecture can load it."""
+        file = _files.open_mapped(Path(path).expanduser())
+        state = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 - not a dict
+        self._restore(state, complete=True)
+        self._network.root.load_state_dict(state, strict=False)
+
+    def unwrap(self, head: str | None = None) -> nn.Module:
+        """A plain copy in eval mode that predicts the current head, or `head`, and does not need densecl."""
+        return export_head(self._network, self._chosen(head, "unwrap"))
+
+    def __repr__(self) -> str:
+        return summarise(self._network, self.regularizers, self._teacher, self._current)
+
+    def _has_old_heads(self) -> bool:
+        return any(head.consolidated for head in self._network.heads.values())
+
+    def _chosen(self, head: str | None, action: str) -> HeadInfo:
+        name = self._current if head is None else head
+        if name is None:
+            raise DenseCLError(f"Several heads qualify. Call {action} with head= one of {list(self.heads)}.")
+        return self._network.head(name)
+
+    def _ending(self, head: str | None) -> HeadInfo:
+        pending = [name for name, info in self.heads.items() if info.pending]
+        if head is None and len(pending) > 1:
+            raise DenseCLError(f"Several heads qualify. Call consolidate with head= one of {pending}.")
+        info = self._chosen(pending[0] if head is None and pending else head, "consolidate")
+        weights = list(self._network.module(info.name).parameters())
+        if weights and not info.consolidated and info.untrained == digest(weights):
+            raise DenseCLError(
+                f"Head {info.name!r} was added but never trained, so there is nothing to protect. "
+                "Train it first, or pass head= to end another head's task."
+            )
+        return info
+
+    def _protect(self, teacher: Teacher | None) -> None:
+        network = self._network
+        self._teacher = teacher
+        network.keeps_inputs = teacher is not None
+        network.keeps_statistics = self._norm == "frozen" and self._has_old_heads()
+        network.refresh()
+        if teacher:
+            teacher.watch(network)
+
+    @eager
+    def _begin_step(self) -> None:
+        self._network.check_owner()
+        if torch.is_grad_enabled():
+            self._optimizers.check()
+            if not self._started:
+                self.regularizers.call("task_start")
+                self._started = True
+
+    @eager
+    def _predictions(self) -> dict[str, Tensor]:
+        record = self._network.last_record()
+        if not record.returned:
+            raise DenseCLError(f"The model's forward pass called none of the heads {list(self.heads)}.")
+        return {name: record.prediction(name) for name in self.heads if name in record.returned}
+
+    def _restore(self, state: Mapping[str, Tensor], *, complete: bool) -> None:
+        self._network.check_owner()
+        restored = _checkpoint.restore(self._network, self.regularizers, state, complete=complete)
+        self._current, self._started = restored.progress["current"], restored.progress["started"]
+        self._optimizers.update(restored.replacements)
+        self._protect(restored.teacher)
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        progress = {"current": self._current, "started": self._started}
+        state = _checkpoint.export(self._network, self.regularizers, self._teacher, progress)
+        destination.update({prefix + name: tensor for name, tensor in state.items()})
+
+    def _load_from_state_dict(  # type: ignore[override]
+        self, state_dict: dict[str, Tensor], prefix: str, metadata: Any, strict: bool, missing: list[str], *rest: Any
+    ) -> None:
+        if prefix + _checkpoint.MANIFEST in state_dict:
+            self._restore(_checkpoint.below(prefix, state_dict), complete=False)
+        else:
+            missing.append(prefix + _checkpoint.MANIFEST)
+        weights = {name: value for name, value in state_dict.items() if not name.startswith(prefix + _checkpoint.PREFIX)}
+        super()._load_from_state_dict(weights, prefix, metadata, strict, missing, *rest)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "Learner":
+        super()._apply(fn, recurse)
+        self._network.last.clear()
+        for regularizer in self.regularizers.values():
+            regularizer.move(fn)
+        if self._teacher:
+            self._teacher.follow(self._network)
+        return self
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._protect(self._teacher)

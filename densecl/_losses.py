@@ -1,0 +1,96 @@
+"""The supervised loss of each kind of head."""
+
+import warnings
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ._errors import DenseCLError
+from ._heads import VOID, HeadInfo
+from ._inputs import resized
+from ._tensors import widened
+
+
+def supervised_loss(head: HeadInfo, logits: Tensor, target: Tensor) -> Tensor:
+    """The mean over valid pixels of cross-entropy, binary cross-entropy or absolute error; 0 if none is valid."""
+    target = _shaped(head, logits, target)
+    valid = _valid(head, logits, target)
+    logits = resized(widened(logits), tuple(target.shape[1 if head.exclusive else 2 :]))
+    if head.exclusive:
+        labels = torch.where(valid, target.long(), -100)
+        total = F.nll_loss(_log_probabilities(head, logits), labels, reduction="sum")
+    else:
+        # An invalid value is replaced first: masking a NaN afterwards would still poison the gradient.
+        values = torch.where(valid, target.to(logits.dtype), 0)
+        measure = F.l1_loss if head.kind == "regression" else F.binary_cross_entropy_with_logits
+        total = torch.where(valid, measure(logits, values, reduction="none"), 0).sum()
+    return total / valid.sum().clamp_min(1)
+
+
+def check_target(head: HeadInfo, logits: Tensor, target: Tensor) -> None:
+    """Raise for labels that the head cannot predict."""
+    if head.kind == "regression":
+        return
+    target = _shaped(head, logits, target)
+    highest = logits.shape[1] - 1 if head.exclusive else 1
+    values = target if target.is_floating_point() else target.long()
+    wrong = (values < 0) | (values > highest)
+    if head.exclusive and target.is_floating_point():
+        wrong |= target != target.round()
+    wrong &= _valid(head, logits, target)
+    if wrong.any():
+        raise DenseCLError(
+            f"The target of head {head.name!r} holds {values[wrong].unique()[:10].tolist()}, but the head takes "
+            f"{'class ids' if head.exclusive else 'values'} from 0 to {highest} and ignores "
+            f"{head.ignore_index}. Map the labels, or set ignore_index."
+        )
+    if highest == 1 and head.ignore_index == VOID and _is_0_255_mask(values):
+        # Not an error: a batch with void pixels and no positive one looks the same.
+        warnings.warn(
+            f"A target of the binary head {head.name!r} holds only 0 and 255, and 255 is ignored. "
+            "If 255 means positive, divide the masks by 255.",
+            stacklevel=2,
+        )
+
+
+def _is_0_255_mask(values: Tensor) -> bool:
+    zero, void = values == 0, values == VOID
+    return bool(zero.any() & void.any() & (zero | void).all())
+
+
+def _shaped(head: HeadInfo, logits: Tensor, target: Tensor) -> Tensor:
+    """Class ids as (N, ...), other targets as (N, C, ...), with or without the single channel they came with."""
+    given = tuple(target.shape)
+    if head.exclusive:
+        if target.ndim == logits.ndim and target.shape[1] == 1:
+            target = target.squeeze(1)
+        fits = target.ndim == logits.ndim - 1 and len(target) == len(logits)
+    else:
+        if target.ndim == logits.ndim - 1 and target.ndim:
+            target = target.unsqueeze(1)
+        fits = target.ndim == logits.ndim and target.shape[:2] == logits.shape[:2]
+    if not fits:
+        wanted = "one class id a pixel" if head.exclusive else "one value a channel and pixel"
+        raise DenseCLError(
+            f"Head {head.name!r} ({head.kind}) predicts {tuple(logits.shape)} and needs {wanted}, "
+            f"but the target has shape {given}."
+        )
+    return target
+
+
+def _valid(head: HeadInfo, logits: Tensor, target: Tensor) -> Tensor:
+    valid = target.isfinite()
+    void_is_real = head.kind == "regression" or (head.exclusive and logits.shape[1] > VOID)
+    if head.ignore_index is None or (head.ignore_index == VOID and void_is_real):
+        return valid
+    return valid & ((target if target.is_floating_point() else target.long()) != head.ignore_index)
+
+
+def _log_probabilities(head: HeadInfo, logits: Tensor) -> Tensor:
+    log_probabilities = logits.log_softmax(1)
+    if head.background is None or head.grown_from is None:
+        return log_probabilities
+    # In the new masks, "background" means any class that the head knew before it grew.
+    any_old = log_probabilities[:, : head.grown_from].logsumexp(1)
+    return log_probabilities.select_scatter(any_old, 1, head.background)

@@ -1,0 +1,119 @@
+"""What a learner does about optimizers: it keeps the attached one current, and notices forgotten heads."""
+
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from ._errors import DenseCLError
+from ._methods import Methods
+from ._network import Network
+from ._steps import Observer, observe, parameter_ids
+from ._surgery import Replacements
+from ._tensors import corner
+
+
+class Optimizers(Observer):
+    def __init__(self, network: Network, methods: Methods) -> None:
+        self._network, self._methods = network, methods
+        self._replaced: Replacements = {}
+        self._attached: Callable[[], Optimizer | None] = _nothing
+        self._stepped: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+        self._passed_over: dict[nn.Parameter, str] = {}
+        observe(self)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Optimizers, (self._network, self._methods)  # a copy's parameters are in no optimizer
+
+    def attach(self, optimizer: Optimizer) -> None:
+        if not isinstance(optimizer, Optimizer):
+            raise DenseCLError(f"attach takes a torch optimizer, not {type(optimizer).__name__}.")
+        if not self._concerns(parameter_ids(optimizer)):
+            raise DenseCLError("This optimizer has none of the learner's parameters. Build it from cl.parameters().")
+        self._attached = weakref.ref(optimizer)
+        self.update({})
+
+    def update(self, replacements: Replacements) -> None:
+        """Give the attached optimizer the grown parameters, with their state, and those of added heads."""
+        self._replaced = {old: replacements.get(new, new) for old, new in self._replaced.items()} | replacements
+        self._passed_over.clear()
+        optimizer = self._attached()
+        if optimizer is None:
+            return
+        for group in optimizer.param_groups:
+            for index, old in enumerate(group["params"]):
+                if old in self._replaced:
+                    group["params"][index] = new = self._replaced[old]
+                    state = optimizer.state.pop(old, {})
+                    optimizer.state[new] = {key: _grown(value, old, new) for key, value in state.items()}
+        names = {parameter: name for name, parameter in self._network.parameters.items()}
+        for parameter, head in self._new_parameters().items():
+            if head in self._network.added and id(parameter) not in parameter_ids(optimizer):
+                # An existing group, because a scheduler cannot take a new one. The host's has a head's settings.
+                host = set(self._network.model.get_submodule(self._network.heads[head].path).parameters())
+                group = max(optimizer.param_groups, key=lambda group: len(host.intersection(group["params"])))
+                group["params"].append(parameter)
+                group.get("param_names", []).append(names[parameter])
+
+    def check(self) -> None:
+        """Raise if a training step would silently do less than the user expects."""
+        stepwise = self._methods.implementing("before_step") + self._methods.implementing("after_step")
+        if stepwise and self._attached() is None:
+            raise DenseCLError(f"{stepwise[0]!r} works inside the optimizer's step. Call cl.attach(optimizer).")
+        passed_over, self._passed_over = self._passed_over, {}
+        optimizers = [*self._stepped, *filter(None, [self._attached()])] if passed_over else []
+        updated = set().union(*map(parameter_ids, optimizers))
+        for parameter, head in passed_over.items():
+            if id(parameter) not in updated:
+                raise DenseCLError(
+                    f"Head {head!r} was added or grown and gets gradients, but no optimizer updates it. Build the "
+                    "optimizer from cl.parameters() after add_head and add_classes, or call cl.attach(optimizer)."
+                )
+
+    def before_step(self, optimizer: Optimizer, owned: set[int]) -> None:
+        if not self._concerns(owned):
+            return
+        self._stepped.add(optimizer)
+        for parameter, head in self._new_parameters().items():
+            if parameter.requires_grad and parameter.grad is not None and id(parameter) not in owned:
+                self._passed_over[parameter] = head  # judged at the next pass: another optimizer may yet step
+        if optimizer is self._attached():
+            self._methods.call("before_step", optimizer=optimizer)
+
+    def after_step(self, optimizer: Optimizer, owned: set[int]) -> None:
+        if self._concerns(owned):
+            self._network.last.clear()
+        if optimizer is self._attached():
+            self._methods.call("after_step", optimizer=optimizer)
+
+    def _concerns(self, owned: set[int]) -> bool:
+        return not owned.isdisjoint(map(id, [*self._network.parameters.values(), *self._replaced]))
+
+    def _new_parameters(self) -> dict[nn.Parameter, str]:
+        grown = set(self._replaced.values())
+        return {
+            parameter: name
+            for name, head in self._network.heads.items()
+            if head.pending
+            for parameter in self._network.module(name).parameters()
+            if head.origin != "model" or parameter in grown
+        }
+
+
+def _nothing() -> None:
+    return None
+
+
+def _grown(state: Any, old: Tensor, new: Tensor) -> Any:
+    """Optimizer state with zeros for the new rows. Factored state has a size of 1 in some dimensions."""
+    if not isinstance(state, Tensor) or state.ndim != old.ndim:
+        return state
+    sizes = zip(state.shape, old.shape, new.shape, strict=True)
+    shape = [after if size == before else size for size, before, after in sizes]
+    # A fused optimizer needs the parameter's own strides.
+    larger = torch.zeros_like(new, dtype=state.dtype) if shape == list(new.shape) else state.new_zeros(shape)
+    larger[corner(state)] = state
+    return larger

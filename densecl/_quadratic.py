@@ -1,0 +1,174 @@
+"""The quadratic weight penalty that EWC and its relatives share."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ._errors import DenseCLError, unknown
+from ._fused import Plan, fused_penalty
+from ._hooks import eager
+from ._kernels import Term, portable, zeros_like
+from ._tensors import corner, snapshot, sum_dtype
+
+Named = Mapping[str, Tensor]
+
+
+class Quadratic:
+    """Σ_i F_i (θ_i − anchor_i)² + constant, in time and memory that do not grow with the number of tasks.
+
+    Importance F is given per parameter name, shaped like the parameter, or as the number 1.
+    """
+
+    def __init__(self) -> None:
+        # No tensor in here is ever changed in place, so a shallow copy is a backup.
+        self._importance: dict[str, Tensor] = {}  # a name that is missing here has importance 1
+        self._anchor: dict[str, Tensor] = {}
+        self._constant = 0.0
+        self._plan: Plan | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_plan": None}
+
+    @property
+    def importance(self) -> dict[str, Tensor]:
+        return {name: portable.importance_of(self._term(name, anchor)) for name, anchor in self._anchor.items()}
+
+    @property
+    def anchor(self) -> dict[str, Tensor]:
+        return dict(self._anchor)
+
+    def _term(self, name: str, weight: Tensor) -> Term:
+        return Term(weight, self._importance.get(name), self._anchor[name])
+
+    @torch.no_grad()
+    def add(self, importance: Mapping[str, Tensor | int], parameters: Named) -> None:
+        """Add Σ F (θ − today's θ)². The sum of two quadratics is one, so earlier tasks lose nothing."""
+        self.follow(parameters)
+        importances, anchors, constant = dict(self._importance), dict(self._anchor), self._constant
+        for name, new in _checked(importance, parameters).items():
+            weight = parameters[name]
+            if name not in anchors:
+                anchors[name] = _anchor_at(weight)
+                importances |= {} if new is None else {name: _like(new, weight)}
+                continue
+            old = self._term(name, weight)
+            importances[name], anchors[name] = zeros_like(weight), zeros_like(weight)
+            parts = (portable.importance_of(old), portable.importance_of(old._replace(importance=new)), old.anchor)
+            gaps = []
+            for first, second, before, now, total, anchor in portable.blocks(
+                *parts, weight, importances[name], anchors[name]
+            ):
+                total.copy_(first + second)
+                share, offset = torch.where(total > 0, first / total, 0), before - now
+                anchor.copy_(now + share * offset)
+                gaps.append((share * second * offset.square()).sum())
+            constant += float(torch.stack(gaps).sum())
+        self._importance, self._anchor, self._constant, self._plan = importances, anchors, constant, None
+
+    @torch.no_grad()
+    def restart(self, importance: Mapping[str, Tensor | int], parameters: Named, decay: float = 0.0) -> None:
+        """Anchor at today's weights, with `decay` times the importance so far plus the new."""
+        self.follow(parameters)
+        totals = _checked(importance, parameters)
+        for name, old in self.importance.items() if decay else ():
+            new = totals.get(name, 0)
+            totals[name] = old * decay + (1 if new is None else new)
+        self._importance = {name: _like(new, parameters[name]) for name, new in totals.items() if new is not None}
+        self._anchor = {name: _anchor_at(parameters[name]) for name in totals}
+        self._constant, self._plan = 0.0, None
+
+    @eager
+    def __call__(self, parameters: Named, strength: float = 1.0) -> Tensor:
+        """`strength` times the quadratic, as one autograd node."""
+        weights = self._weights(parameters)
+        if not weights:
+            return torch.zeros(())
+        if self._plan is None or not self._plan.fits(weights):
+            self.follow(parameters)
+            with torch.inference_mode(False):
+                self._plan = Plan([self._term(name, parameters[name]) for name in sorted(self._anchor)], self._constant)
+        return fused_penalty(self._plan, strength)
+
+    def _weights(self, parameters: Named) -> list[Tensor]:
+        try:
+            return [parameters[name] for name in sorted(self._anchor)]  # so that sums round alike after a load
+        except KeyError as error:
+            raise DenseCLError(
+                f"The protected parameter {error} is no longer in the model. Change the model before wrap."
+            ) from None
+
+    @torch.no_grad()
+    def follow(self, parameters: Named) -> None:
+        """Match the parameters' device, type and layout. Rows that they have gained get no importance."""
+        importances, anchors = dict(self._importance), dict(self._anchor)
+        for name, weight in zip(sorted(anchors), self._weights(parameters), strict=True):
+            anchor = anchors[name]
+            if _matches(anchor, weight) and _matches(importances.get(name, anchor), weight):
+                continue
+            if anchor.ndim != weight.ndim or any(map(int.__gt__, anchor.shape, weight.shape)):
+                raise DenseCLError(f"{name} was protected as {tuple(anchor.shape)} but is {tuple(weight.shape)}.")
+            if name in importances or anchor.shape != weight.shape:
+                importances[name] = _like(portable.importance_of(self._term(name, weight)), weight)
+            anchors[name] = _like(anchor, weight)
+            self._plan = None
+        self._importance, self._anchor = importances, anchors
+
+    def state_dict(self) -> dict[str, Tensor]:
+        state = {f"importance/{name}": tensor for name, tensor in self._importance.items()}
+        state |= {f"anchor/{name}": tensor for name, tensor in self._anchor.items()}
+        # As bytes, so that a framework that casts a checkpoint's floats does not round it.
+        return state | {"constant": torch.tensor([self._constant], dtype=torch.float64).view(torch.uint8)}
+
+    def load_state_dict(self, state: Named) -> None:
+        groups: dict[str, dict[str, Tensor]] = {"importance": {}, "anchor": {}, "constant": {}}
+        for key, tensor in state.items():
+            group, _, name = key.partition("/")
+            groups[group][name] = tensor
+        self._constant = float(groups["constant"][""].view(torch.float64))
+        self._importance, self._anchor, self._plan = groups["importance"], groups["anchor"], None
+
+
+def _checked(importance: Mapping[str, Tensor | int], parameters: Named) -> dict[str, Tensor | None]:
+    """The importances that are not all zero, with None for 1."""
+    checked: dict[str, Tensor | None] = {}
+    for name, values in importance.items():
+        if name not in parameters:
+            raise unknown("parameter", name, parameters)
+        weight = parameters[name]
+        if not weight.numel():
+            continue
+        if not isinstance(values, Tensor) and values == 1:
+            checked[name] = None
+            continue
+        if not isinstance(values, Tensor) or values.shape != weight.shape:
+            raise DenseCLError(f"The importance of {name} must be 1 or a tensor of shape {tuple(weight.shape)}.")
+        lowest, highest = map(float, values.aminmax())
+        if not (lowest >= 0 and math.isfinite(highest)):
+            raise DenseCLError(
+                f"The importance (Fisher information) of {name} is {'negative' if lowest < 0 else 'not finite'}. "
+                "Look for NaN or infinite values in the images, the targets and the weights."
+            )
+        if highest:
+            checked[name] = values.to(weight.device, sum_dtype(weight.dtype))
+    return checked
+
+
+def _matches(state: Tensor, weight: Tensor) -> bool:
+    wanted = torch.empty_like(weight, dtype=sum_dtype(weight.dtype), device="meta")
+    same_type = (state.device, state.dtype) == (weight.device, wanted.dtype)
+    return same_type and (state.shape, state.stride()) == (wanted.shape, wanted.stride())
+
+
+def _like(values: Tensor, weight: Tensor) -> Tensor:
+    """A copy of `values` laid out like `weight`, and filled up with zeros if that is larger."""
+    with torch.inference_mode(False):
+        state = zeros_like(weight)
+        state[corner(values)] = values.detach()
+    return state
+
+
+def _anchor_at(weight: Tensor) -> Tensor:
+    return snapshot(weight) if not weight.requires_grad and _matches(weight, weight) else _like(weight, weight)

@@ -1,0 +1,45 @@
+"""Filling a store with the teacher's responses."""
+
+from pathlib import Path
+
+from ._batches import Batches
+from ._errors import DenseCLError
+from ._files import Location
+from ._progress import progress
+from ._isolation import private_randomness
+from ._responses import Responses
+from ._teacher import Teacher
+
+MEMORY_LIMIT = 8 * 2**30
+
+
+def record(teacher: Teacher, batches: Batches | None, path: Location | None) -> Responses:
+    """Extend the teacher's store, or open the one at `path`. Images that it has already are skipped."""
+    store = teacher.responses
+    if store is None or (path is not None and Path(path).expanduser().resolve() != store.path):
+        store = Responses(teacher.fingerprint, list(teacher.network.heads), path)
+    if batches is None:
+        if not store:
+            raise DenseCLError(f"There are no recorded responses in {path or 'memory'}. Pass batches to record.")
+        return store
+    total, seen, size = batches.total(), 0, store.nbytes
+    with private_randomness([teacher.network.device]), progress("Recording responses", total) as advance:
+        for inputs, _ in batches.read():
+            keys = teacher.keys(inputs)
+            if keys is None:
+                raise DenseCLError("Responses can be recorded only for inputs made of tensors, numbers and strings.")
+            if new := [row for row, key in enumerate(keys) if key not in store]:
+                scores = teacher.run(inputs.rows(new), {}).scores
+                for position, row in enumerate(new):
+                    store.add(keys[row], {head: values[position] for head, values in scores.items()})
+            seen += inputs.count
+            expected = size + (store.nbytes - size) * max(total or 0, seen) / seen
+            if store.path is None and expected > MEMORY_LIMIT:
+                raise DenseCLError(
+                    f"These responses would take {expected / 2**30:.1f} GiB, and the limit in memory is "
+                    f"{MEMORY_LIMIT / 2**30:.0f} GiB. Store them on disk: cl.record(batches, path=folder)."
+                )
+            advance(inputs.count)
+    store.flush()
+    teacher.rest()
+    return store

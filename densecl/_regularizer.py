@@ -1,0 +1,106 @@
+"""The base class of every method."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from torch import Tensor
+
+from ._errors import check_number
+from ._quadratic import Quadratic
+
+if TYPE_CHECKING:
+    from ._network import Network
+
+
+class Regularizer:
+    """One method against forgetting. Subclasses define methods named like the life-cycle hooks.
+
+    Attributes that are tensors, dicts of tensors or `Quadratic`s are the method's state: they are saved,
+    loaded and moved with the learner. Keyword arguments of `__init__` are its options.
+
+    Attributes:
+        name: What users pass to `wrap`. The class name in lower case, unless it is set.
+        needs_batches: `consolidate` must be given the old task's data.
+        needs_teacher: The learner keeps a copy of the consolidated model, for `forward.teacher`.
+        task_free: `penalty` is called even before the first `consolidate`.
+        layers: Paths in the model whose outputs are recorded as `features`.
+        network: The wrapped network, set by `wrap`.
+    """
+
+    name: ClassVar[str]
+    needs_batches = False
+    needs_teacher = False
+    task_free = False
+    layers: tuple[str, ...] = ()
+    network: Network
+    strength = 1.0
+
+    def __init_subclass__(cls) -> None:
+        cls.name = vars(cls).get("name", cls.__name__.lower())
+
+    def __init__(self, strength: float = 1.0) -> None:
+        check_number("strength", strength)
+        self.strength = strength
+
+    @classmethod
+    def options(cls) -> dict[str, Any]:
+        """Each option's default, including those that `**options` passes on to a base class."""
+        found: dict[str, Any] = {}
+        for base in cls.__mro__[:-1]:
+            if "__init__" not in vars(base):
+                continue
+            _, *parameters = inspect.signature(vars(base)["__init__"]).parameters.values()
+            named = [each for each in parameters if each.kind not in (each.VAR_KEYWORD, each.VAR_POSITIONAL)]
+            found |= {each.name: each.default for each in named if each.name not in found}
+            if named == parameters:
+                break
+        return found
+
+    def __repr__(self) -> str:
+        options = (f"{name}={getattr(self, name)!r}" for name in self.options() if hasattr(self, name))
+        return f"{self.name}({', '.join(options)})"
+
+    def state_dict(self) -> dict[str, Tensor]:
+        state = {}
+        for name, value in vars(self).items():
+            if isinstance(value, Tensor):
+                state[name] = value.detach()
+            elif isinstance(value, Quadratic) or _is_tensor_dict(value):
+                parts = value.state_dict() if isinstance(value, Quadratic) else value
+                state |= {f"{name}/{key}": tensor.detach() for key, tensor in parts.items()}
+        return state
+
+    def load_state_dict(self, state: dict[str, Tensor]) -> None:
+        groups: dict[str, dict[str, Tensor]] = {
+            name: {}
+            for name, value in vars(self).items()
+            if isinstance(value, Quadratic) or _is_tensor_dict(value)
+        }
+        for key, tensor in state.items():
+            name, nested, part = key.partition("/")
+            if nested:
+                groups.setdefault(name, {})[part] = tensor
+            else:
+                setattr(self, name, tensor)
+        for name, parts in groups.items():
+            if isinstance(quadratic := getattr(self, name, None), Quadratic):
+                quadratic.load_state_dict(parts)
+            else:
+                setattr(self, name, parts)
+
+    def move(self, convert: Callable[[Tensor], Tensor]) -> None:
+        """Follow the learner through `.to()`, `.double()` and the like."""
+        for name, value in vars(self).items():
+            if isinstance(value, Quadratic):
+                value.follow(self.network.parameters)
+            elif isinstance(value, Tensor):
+                setattr(self, name, convert(value))
+            elif _is_tensor_dict(value):
+                setattr(self, name, {key: convert(tensor) for key, tensor in value.items()})
+
+
+def _is_tensor_dict(value: object) -> bool:
+    return isinstance(value, dict) and bool(value) and all(isinstance(item, Tensor) for item in value.values())

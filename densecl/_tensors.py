@@ -1,0 +1,59 @@
+"""Small tensor helpers."""
+
+from collections.abc import Iterable
+
+import torch
+import xxhash
+from torch import Tensor
+
+
+def sum_dtype(dtype: torch.dtype) -> torch.dtype:
+    """The type to keep sums and state in: never less than float32."""
+    return torch.promote_types(dtype, torch.float32)
+
+
+def widened(tensor: Tensor) -> Tensor:
+    return tensor.to(sum_dtype(tensor.dtype))
+
+
+def version(tensor: Tensor) -> int:
+    """How often `tensor` has been changed in place."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def snapshot(tensor: Tensor) -> Tensor:
+    """A copy that keeps today's values. A frozen parameter's shares its memory until either is written."""
+    frozen = isinstance(tensor, torch.nn.Parameter) and not tensor.requires_grad
+    if frozen and tensor.untyped_storage().resizable():  # torch cannot share memory it does not own
+        return torch._lazy_clone(tensor.detach())
+    return tensor.detach().clone()
+
+
+def is_shared(tensor: Tensor) -> bool:
+    """Whether `tensor` is copy-on-write. Asking for its address would end the sharing."""
+    return bool(torch._C._is_cow_tensor(tensor))  # type: ignore[attr-defined]
+
+
+def corner(tensor: Tensor) -> tuple[slice, ...]:
+    """The index of `tensor`'s place in a tensor that has grown from it."""
+    return tuple(map(slice, tensor.shape))
+
+
+def digest(values: Iterable[object]) -> str:
+    """A hash of tensors' shapes and values, whatever their device, layout and float width."""
+    state = xxhash.xxh3_128()
+    for value in values:
+        if isinstance(value, Tensor):
+            dtype = torch.float32 if value.is_floating_point() else value.dtype
+            plain = value.detach().to("cpu", dtype, copy=is_shared(value)).contiguous()
+            state.update(repr(tuple(plain.shape)).encode())
+            state.update(plain.numpy().data)
+        else:
+            state.update(repr(value).encode())
+    return state.hexdigest()
+
+
+def spread(variance: Tensor, mean: Tensor) -> Tensor:
+    """The unit of a regression output: its standard deviation or, where it is constant, its size."""
+    deviation, size = variance.sqrt(), mean.abs()
+    return torch.where(deviation > 1e-5 * size, deviation, torch.where(size > 0, size, 1))

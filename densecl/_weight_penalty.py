@@ -1,0 +1,65 @@
+"""The base class of methods that hold each weight in proportion to its importance."""
+
+import abc
+import warnings
+from collections.abc import Mapping
+from typing import Literal
+
+from torch import Tensor
+
+from ._errors import DenseCLError, check_choice, check_number
+from ._forward import Forward
+from ._quadratic import Quadratic
+from ._regularizer import Regularizer
+from ._task import Task
+
+
+class WeightPenalty(Regularizer, abc.ABC):
+    """strength · Σ_tasks Σ_i importance_ti (θ_i − θ_ti)², fused. A subclass defines `measure`.
+
+    Args:
+        scope: "all" holds the shared layers and the old heads; "shared" leaves the heads out.
+        decay: None keeps every task's own anchor. A number anchors at the latest weights, and multiplies the
+            importance of earlier tasks by that number whenever a task ends.
+    """
+
+    needs_batches = True
+
+    def __init__(
+        self, strength: float = 1.0, scope: Literal["all", "shared"] = "all", decay: float | None = None
+    ) -> None:
+        super().__init__(strength)
+        check_choice("scope", scope, ("all", "shared"))
+        if decay is not None:
+            check_number("decay", decay, 0, 1)
+        self.scope, self.decay = scope, decay
+        self.quadratic = Quadratic()
+
+    @abc.abstractmethod
+    def measure(self, task: Task) -> Mapping[str, Tensor | int]:
+        """Each parameter's importance to the task that ends: a tensor of its shape, or 1."""
+
+    @property
+    def importance(self) -> dict[str, Tensor]:
+        """The sum over tasks, without `strength`, keyed like `cl.named_parameters()`."""
+        if self.quadratic.anchor:
+            self.quadratic.follow(self.network.parameters)
+        return self.quadratic.importance
+
+    def task_end(self, task: Task) -> None:
+        in_scope = task.parameters if self.scope == "all" else self.network.shared_parameters()
+        importance = {name: values for name, values in self.measure(task).items() if name in in_scope}
+        if not importance:
+            raise DenseCLError(
+                f"No parameter in scope {self.scope!r} has an importance for head {task.head.name!r}, "
+                "so the penalty would be zero."
+            )
+        if self.decay is None:
+            self.quadratic.add(importance, self.network.parameters)
+        else:
+            self.quadratic.restart(importance, self.network.parameters, self.decay)
+        if not any(values.any() if isinstance(values, Tensor) else values for values in importance.values()):
+            warnings.warn(f"{self.name}: every importance is zero. Are all the labels ignored?", stacklevel=2)
+
+    def penalty(self, forward: Forward) -> Tensor:
+        return self.quadratic(forward.parameters, self.strength)

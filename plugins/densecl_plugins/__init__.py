@@ -1,0 +1,1 @@
+"""The built-in methods, one a file. They use only what `densecl` exports."""
