@@ -11,7 +11,7 @@ from torch.utils.data import Dataset
 
 from ._errors import DenseCLError
 from ._inputs import Inputs, resized
-from ._network import Outputs
+from ._record import Outputs
 from ._responses import Responses, input_key
 
 ORIGIN = 2**17  # added to coordinates, so that no value that a transform fills with can pass for one
@@ -57,7 +57,10 @@ class WithResponses(Dataset[tuple[Any, ...]]):
         if places.shape[1:] != image.shape[-2:]:
             raise DenseCLError("The transform did not move the masks with the image. Use torchvision.transforms.v2.")
         moved = {head: _moved(values, places.as_subclass(Tensor), size) for head, values in scores.items()}
-        plain = [each.as_subclass(Tensor) if isinstance(each, tv_tensors.Mask | tv_tensors.Image) else each for each in (image, *rest)]
+        plain = [
+            each.as_subclass(Tensor) if isinstance(each, tv_tensors.Mask | tv_tensors.Image) else each
+            for each in (image, *rest)
+        ]
         return *plain, {"teacher": self.responses.teacher, "heads": moved}
 
 
@@ -67,10 +70,11 @@ def _moved(scores: Tensor, places: Tensor, size: torch.Size) -> dict[str, Tensor
         return {"scores": scores}
     strides = [max(1, round(pixels / cells)) for pixels, cells in zip(size, scores.shape[1:], strict=True)]
     shape = tuple(math.ceil(pixels / stride) for pixels, stride in zip(places.shape[1:], strides, strict=True))
-    source = resized(torch.cat([places - ORIGIN, places[:1] >= ORIGIN])[None].float(), shape)
-    grid = (2 * source[:, :2].permute(0, 2, 3, 1) + 1) / torch.tensor(size[::-1]) - 1
+    source = resized((places - ORIGIN)[None].float(), shape).permute(0, 2, 3, 1)
+    grid = (2 * source + 1) / torch.tensor(size[::-1]) - 1
     sampled = F.grid_sample(scores[None], grid, padding_mode="border", align_corners=False)
-    return {"scores": sampled[0], "valid": source[0, 2] > 1 - 1e-6}
+    filled = F.adaptive_max_pool2d((places[:1] < ORIGIN).float(), shape)
+    return {"scores": sampled[0], "valid": filled[0] == 0}
 
 
 def as_outputs(batch: Any, teacher: str, student: Outputs) -> Outputs:

@@ -84,8 +84,7 @@ class Batches:
             return named, target
         if len(images) != 1:
             raise DenseCLError(
-                f"Cannot tell which of {list(batch)} is the model's input. "
-                "Pass unpack=lambda batch: (input, target)."
+                f"Cannot tell which of {list(batch)} is the model's input. Pass unpack=lambda batch: (input, target)."
             )
         return batch[images[0]], target
 

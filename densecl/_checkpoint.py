@@ -60,8 +60,7 @@ def restore(network: Network, methods: Methods, state: Mapping[str, Tensor], *, 
         )
     weights = {name: tensor for name, tensor in state.items() if not name.startswith(PREFIX)}
     with private_randomness([network.device]), torch.inference_mode(False):
-        root = skeleton(network.root)
-        trial = Network(root["model"], root["added"], dict(network.heads), network.layers, trusted=network.trusted)
+        trial = network.on(skeleton(network.root))
         _rebuild_heads(trial, manifest["heads"])
         _check_fit(trial.root.state_dict(), weights, complete=complete)
         teacher = manifest["teacher"] and _teacher(trial, manifest["teacher"], below(TEACHER, state))
@@ -102,14 +101,16 @@ def _rebuild_heads(network: Network, saved_heads: list[dict[str, Any]]) -> Repla
         head = network.heads[name]
         # Only a head that has grown may differ in size, and only by being smaller here.
         grown = saved["grown"] and (head.channels or 0) < saved["channels"]
-        if (head.path, head.kind) != (saved["path"], saved["kind"]) or not (grown or head.channels == saved["channels"]):
+        if (head.path, head.kind) != (saved["path"], saved["kind"]) or not (
+            grown or head.channels == saved["channels"]
+        ):
             raise DenseCLError(
                 f"Head {name!r} is a {saved['kind']} head with {saved['channels']} channels at {saved['path']!r} in "
                 f"the checkpoint, and a {head.kind} head with {head.channels} at {head.path!r} here."
             )
         if head.channels != saved["channels"]:
             replacements |= set_channels(network, name, saved["channels"])
-        stated = {"ignore_index": head.ignore_index} if head.ignore_index != VOID else {}
+        stated: dict[str, Any] = {"ignore_index": head.ignore_index} if head.ignore_index != VOID else {}
         stated |= {"background": head.background} if head.background is not None else {}
         network.heads[name] = HeadInfo(layout=head.layout, **saved | stated)
     return replacements
@@ -137,7 +138,7 @@ def _teacher(student: Network, saved: dict[str, Any], state: dict[str, Tensor]) 
         if channels != student.heads[name].channels:
             set_channels(student, name, channels)
     teacher = Teacher(student, {name: student.heads[name] for name in saved["heads"]})
-    root = teacher.network.root
+    teacher.channels, root = saved["channels"], teacher.network.root
     _check_fit(root.state_dict(), state, complete=True)
     root.load_state_dict(state)
     return teacher

@@ -1,7 +1,8 @@
 """Finding a model's heads, and adding to them."""
 
+import contextlib
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from torch import nn
@@ -117,7 +118,7 @@ def add_head(
     )
     network.added[name] = module.train(network.model.training)
     network.heads[name] = head
-    network.refresh()
+    network.recorder.refresh()
 
 
 def _only_place(network: Network) -> HeadInfo:
@@ -139,5 +140,21 @@ def set_channels(network: Network, name: str, channels: int) -> Replacements:
     network.heads[name] = dataclasses.replace(
         head, channels=channels, grown=True, untrained=digest(module.parameters()) if untrained else None
     )
-    network.refresh()
+    network.recorder.refresh()
     return replacements
+
+
+@contextlib.contextmanager
+def all_or_nothing(network: Network, name: str) -> Iterator[None]:
+    """Give the head its size and its very parameters back if the block fails."""
+    head = network.head(name)
+    layers = [(layer, vars(layer).copy(), layer._parameters.copy()) for layer in network.module(name).modules()]
+    try:
+        yield
+    except BaseException:
+        for layer, attributes, parameters in layers:
+            vars(layer).update(attributes)
+            layer._parameters.update(parameters)
+        network.heads[name] = head
+        network.recorder.refresh()
+        raise

@@ -33,9 +33,7 @@ def check_choice(what: str, value: object, choices: Iterable[object]) -> None:
         raise unknown(what, value, names)
 
 
-def check_number(
-    what: str, value: object, low: float = 0, high: float = math.inf, *, whole: bool = False
-) -> None:
+def check_number(what: str, value: object, low: float = 0, high: float = math.inf, *, whole: bool = False) -> None:
     """Raise unless `value` is a finite number from `low` to `high`."""
     if (
         isinstance(value, bool)

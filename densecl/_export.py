@@ -66,7 +66,8 @@ def _cut_off(model: nn.Module, head: HeadInfo, *, always: bool) -> nn.Module | N
             break
     output = copies[result]
     if last is not wanted and _is_planar(tracer.head, head):
-        size = fx.Proxy(next(iter(graph.nodes))).shape[-2:]
+        images: Any = fx.Proxy(next(iter(graph.nodes)))
+        size = images.shape[-2:]
         output = graph.call_function(F.interpolate, (output, size.node), {"mode": "bilinear"})
     graph.output(output)
     return fx.GraphModule(model, graph, type(model).__name__).eval()

@@ -91,7 +91,10 @@ def speed_up(root: nn.Module, pairs: dict[str, str], untouched: Iterable[nn.Modu
 
 def _is_plain_convolution(module: nn.Module) -> bool:
     kind: Any = type(module)
-    plain = any((kind.forward, getattr(kind, "_conv_forward", None)) == (each.forward, each._conv_forward) for each in CONVOLUTIONS)
+    plain = any(
+        (kind.forward, getattr(kind, "_conv_forward", None)) == (each.forward, each._conv_forward)
+        for each in CONVOLUTIONS
+    )
     return plain and _is_untouched(module) and "weight" in module._parameters
 
 

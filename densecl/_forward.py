@@ -8,7 +8,8 @@ from ._augmented import as_outputs
 from ._errors import DenseCLError
 from ._heads import HeadInfo
 from ._inputs import Inputs
-from ._network import Network, Outputs
+from ._network import Network
+from ._record import Outputs
 from ._teacher import Teacher
 from ._tensors import widened
 
@@ -26,18 +27,18 @@ class Forward:
 
     @property
     def inputs(self) -> Inputs:
-        return self._network.last_record().inputs
+        return self._network.recorder.last_record().inputs
 
     @property
     def student(self) -> Outputs:
-        return self._network.last_record().outputs
+        return self._network.recorder.last_record().outputs
 
     @property
     def teacher(self) -> Outputs:
         """The consolidated network's outputs for the same inputs, computed once for all regularizers."""
         if self._teacher is None:
             raise DenseCLError("There is no teacher. Set `needs_teacher = True` on the regularizer.")
-        record = self._network.last_record()
+        record = self._network.recorder.last_record()
         if self._responses is not None and not self._network.layers:
             return as_outputs(self._responses, self._teacher.fingerprint, record.outputs)
         if record.teacher is None:
@@ -48,7 +49,7 @@ class Forward:
     @property
     def old_heads(self) -> list[HeadInfo]:
         """The consolidated heads. In eval mode, those that run only in training are left out."""
-        record = self._network.last_record()
+        record = self._network.recorder.last_record()
         old = [head for head in self._network.heads.values() if head.consolidated]
         ran = [head for head in old if head.name in record.outputs.scores]
         if len(ran) < len(old) and (record.training or not ran):
@@ -58,4 +59,4 @@ class Forward:
 
     def logits(self, head: str) -> Tensor:
         """A head's values before any softmax or sigmoid, at the input's size, in float32 or wider."""
-        return widened(self._network.last_record().logits(self._network.head(head).name))
+        return widened(self._network.recorder.last_record().logits(self._network.head(head).name))

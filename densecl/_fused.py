@@ -117,7 +117,11 @@ class _Penalty(torch.autograd.Function):
         if into_grad and not is_distributed() and not _has_hooks(plan.parameters):
             _after_backward(functools.partial(_accumulate, plan, slope))
             return (None,) * (2 + len(plan.parameters))
-        return None, None, *(each for group in plan.groups for each in group.gradients(slope, [None] * len(group.terms)))
+        return (
+            None,
+            None,
+            *(each for group in plan.groups for each in group.gradients(slope, [None] * len(group.terms))),
+        )
 
 
 def _has_hooks(parameters: list[Tensor]) -> bool:

@@ -59,6 +59,7 @@ class Handles:
 
     def __init__(self) -> None:
         self._handles: list[RemovableHandle] = []
+        weakref.finalize(self, _remove, self._handles)
 
     def before(self, module: nn.Module, hook: Callable[..., None], **options: bool) -> None:
         self._handles.append(module.register_forward_pre_hook(hook, **options))
@@ -67,10 +68,12 @@ class Handles:
         self._handles.append(module.register_forward_hook(hook, **options))
 
     def clear(self) -> None:
-        while self._handles:
-            self._handles.pop().remove()
+        _remove(self._handles)
 
-    __del__ = clear
+
+def _remove(handles: list[RemovableHandle]) -> None:
+    while handles:
+        handles.pop().remove()
 
 
 def strip_hooks(root: nn.Module) -> None:

@@ -10,7 +10,8 @@ from torch.utils._pytree import tree_leaves, tree_map
 from ._folding import foldable_pairs, speed_up
 from ._hooks import skeleton
 from ._inputs import Inputs
-from ._network import Network, Outputs
+from ._network import Network
+from ._record import Outputs
 from ._sharing import FrozenCall, Reuse
 
 CHUNK_PIXELS = 2**18  # on a CPU, more at once only pushes the activations out of the cache
@@ -37,7 +38,7 @@ class _Variant:
     def _whole(self, inputs: Inputs, calls: dict[str, FrozenCall]) -> Outputs:
         self.calls.update(calls)
         try:  # on a copy, because some models normalise their input in place
-            return self.network.run(inputs.map(Tensor.clone), self.stop_after).outputs
+            return self.network.recorder.run(inputs.map(Tensor.clone), self.stop_after).outputs
         finally:
             self.calls.clear()
 
@@ -86,8 +87,7 @@ def _candidates(plain: _Variant, example: Inputs, shared: frozenset[str]) -> Ite
             root = skeleton(source.root)
             model = root["model"]
             speed_up(root, pairs, map(model.get_submodule, reused), pack=pack)
-            network = Network(model, root["added"], source.heads, source.layers, trusted=source.trusted)
-            variant = _Variant(network, plain.stop_after, chunked=pack)
+            variant = _Variant(source.on(root), plain.stop_after, chunked=pack)
             for path in reused:
                 module = model.get_submodule(path)
                 module.forward = Reuse(path, module.forward, variant.calls)

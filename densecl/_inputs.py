@@ -30,7 +30,7 @@ class Inputs:
     @cached_property
     def shape(self) -> tuple[int, ...]:
         """The shape of the images: the first of the tensors with the most dimensions."""
-        return tuple(max((tensor.shape for tensor in self.tensors), key=len, default=()))
+        return tuple(max(self.tensors, key=Tensor.dim).shape) if self.tensors else ()
 
     @property
     def count(self) -> int:

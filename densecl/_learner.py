@@ -106,7 +106,9 @@ class Learner(nn.Module):
             raise DenseCLError(f"The regularizers {list(offers)} each replace the supervised loss. Keep one.")
         supervised = next(iter(offers.values())) if offers else supervised_loss(info, logits, target)
         penalty = self.penalty(responses=responses, allow_background_shift=True)
-        return supervised + penalty if self.balance is None else (1 - self.balance) * supervised + self.balance * penalty
+        return (
+            supervised + penalty if self.balance is None else (1 - self.balance) * supervised + self.balance * penalty
+        )
 
     def consolidate(
         self, batches: Iterable[Any] | None = None, head: str | None = None, *, unpack: Unpack | None = None
@@ -119,7 +121,7 @@ class Learner(nn.Module):
             unpack: Turns any other batch into (input, target). A tuple or dict input is spread over arguments.
         """
         network, methods = self._network, self.regularizers
-        network.check_owner()
+        network.recorder.check_owner()
         info = self._ending(head)
         readers = [name for name, regularizer in methods.items() if regularizer.needs_batches]
         if batches is None and readers:
@@ -133,7 +135,9 @@ class Learner(nn.Module):
                     next(data.read())  # an empty loader is a mistake, even if nothing needs it
             for name in methods:
                 methods.call("task_end", name, task=Task(network, info, sources.get(name)))
-            heads = network.heads | {info.name: dataclasses.replace(info, consolidated=True, pending=False, grown_from=None)}
+            heads = network.heads | {
+                info.name: dataclasses.replace(info, consolidated=True, pending=False, grown_from=None)
+            }
             old = {name: each for name, each in heads.items() if each.consolidated}
             teacher = Teacher(network, old) if any(each.needs_teacher for each in methods.values()) else None
         network.heads.update(heads)
@@ -157,7 +161,7 @@ class Learner(nn.Module):
         It is shaped like that head, with new weights and no final activation. With `copy` it is an exact copy
         instead, and with `module` your own.
         """
-        self._network.check_owner()
+        self._network.recorder.check_owner()
         settings = {"kind": kind, "ignore_index": ignore_index, "background": background}
         _editing.add_head(self._network, name, channels, like=like, copy=copy, module=module, **settings)
         self._current = name
@@ -166,16 +170,17 @@ class Learner(nn.Module):
     def add_classes(self, head: str, count: int) -> None:
         """Give a head `count` more channels after its old ones, and make it the current one."""
         network = self._network
-        network.check_owner()
+        network.recorder.check_owner()
         check_number("count", count, 1, whole=True)
         before = network.head(head)
         old_channels = before.channels or 0
-        replacements = _editing.set_channels(network, head, old_channels + int(count))
         grown_from = before.grown_from or (old_channels if before.consolidated else None)
-        network.heads[head] = info = dataclasses.replace(network.heads[head], pending=True, grown_from=grown_from)
+        with self.regularizers.all_or_nothing(), _editing.all_or_nothing(network, head):
+            replacements = _editing.set_channels(network, head, old_channels + int(count))
+            network.heads[head] = info = dataclasses.replace(network.heads[head], pending=True, grown_from=grown_from)
+            self.regularizers.call("head_grown", head=info, module=network.module(head), old_channels=old_channels)
         self._current = head
         self._optimizers.update(replacements)
-        self.regularizers.call("head_grown", head=info, module=network.module(head), old_channels=old_channels)
 
     def attach(self, optimizer: Optimizer) -> None:
         """Run step-wise methods in this optimizer's steps, and keep it current as heads are added or grown."""
@@ -230,7 +235,7 @@ class Learner(nn.Module):
             raise DenseCLError(f"Several heads qualify. Call consolidate with head= one of {pending}.")
         info = self._chosen(pending[0] if head is None and pending else head, "consolidate")
         weights = list(self._network.module(info.name).parameters())
-        if weights and not info.consolidated and info.untrained == digest(weights):
+        if weights and info.untrained and info.untrained == digest(weights):
             raise DenseCLError(
                 f"Head {info.name!r} was added but never trained, so there is nothing to protect. "
                 "Train it first, or pass head= to end another head's task."
@@ -240,15 +245,15 @@ class Learner(nn.Module):
     def _protect(self, teacher: Teacher | None) -> None:
         network = self._network
         self._teacher = teacher
-        network.keeps_inputs = teacher is not None
-        network.keeps_statistics = self._norm == "frozen" and self._has_old_heads()
-        network.refresh()
+        network.recorder.keeps_inputs = teacher is not None
+        network.recorder.keeps_statistics = self._norm == "frozen" and self._has_old_heads()
+        network.recorder.refresh()
         if teacher:
             teacher.watch(network)
 
     @eager
     def _begin_step(self) -> None:
-        self._network.check_owner()
+        self._network.recorder.check_owner()
         if torch.is_grad_enabled():
             self._optimizers.check()
             if not self._started:
@@ -257,13 +262,13 @@ class Learner(nn.Module):
 
     @eager
     def _predictions(self) -> dict[str, Tensor]:
-        record = self._network.last_record()
+        record = self._network.recorder.last_record()
         if not record.returned:
             raise DenseCLError(f"The model's forward pass called none of the heads {list(self.heads)}.")
         return {name: record.prediction(name) for name in self.heads if name in record.returned}
 
     def _restore(self, state: Mapping[str, Tensor], *, complete: bool) -> None:
-        self._network.check_owner()
+        self._network.recorder.check_owner()
         restored = _checkpoint.restore(self._network, self.regularizers, state, complete=complete)
         self._current, self._started = restored.progress["current"], restored.progress["started"]
         self._optimizers.update(restored.replacements)
@@ -281,12 +286,14 @@ class Learner(nn.Module):
             self._restore(_checkpoint.below(prefix, state_dict), complete=False)
         else:
             missing.append(prefix + _checkpoint.MANIFEST)
-        weights = {name: value for name, value in state_dict.items() if not name.startswith(prefix + _checkpoint.PREFIX)}
+        weights = {
+            name: value for name, value in state_dict.items() if not name.startswith(prefix + _checkpoint.PREFIX)
+        }
         super()._load_from_state_dict(weights, prefix, metadata, strict, missing, *rest)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "Learner":
         super()._apply(fn, recurse)
-        self._network.last.clear()
+        self._network.recorder.last.clear()
         for regularizer in self.regularizers.values():
             regularizer.move(fn)
         if self._teacher:

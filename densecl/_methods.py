@@ -53,6 +53,11 @@ class Methods(Mapping[str, Regularizer]):
             if not any(name in self.implementing(hook) for hook in HOOKS - STATE_HOOKS):
                 raise PluginError(f"Regularizer {name!r} defines none of {sorted(HOOKS - STATE_HOOKS)}.")
 
+    def __del__(self) -> None:
+        # pluggy's manager is a reference cycle, which would keep the state in memory until the next collection.
+        for name in self._by_name if hasattr(self, "_manager") else ():
+            self._manager.unregister(name=name)
+
     def __getstate__(self) -> dict[str, Any]:
         return {"_by_name": self._by_name}
 

@@ -85,7 +85,7 @@ class Optimizers(Observer):
 
     def after_step(self, optimizer: Optimizer, owned: set[int]) -> None:
         if self._concerns(owned):
-            self._network.last.clear()
+            self._network.recorder.last.clear()
         if optimizer is self._attached():
             self._methods.call("after_step", optimizer=optimizer)
 

@@ -82,7 +82,7 @@ class Pull:
         for backward, later in zip(passes, [each.before for each in passes[1:]] + [self._at_step], strict=True):
             factor = _ratio(later, backward.after)
             total += 2 * float(backward.scale)
-            total = 2 * backward.strength * loss_scale if factor is None else total * factor
+            total = 2 * backward.strength * loss_scale if factor is None else factor and total * factor
         return total
 
     @functools.cached_property
@@ -112,9 +112,7 @@ class _Limiter(Observer):
     @torch.no_grad()
     def before_step(self, optimizer: Optimizer, owned: set[int]) -> None:
         pulls = [
-            pull
-            for pull in self.pulls
-            if any(id(term.weight) in owned for term in pull.terms) and pull.take(optimizer)
+            pull for pull in self.pulls if any(id(term.weight) in owned for term in pull.terms) and pull.take(optimizer)
         ]
         if not pulls or not (isinstance(optimizer, (SGD, ASGD)) or "SGD" in type(optimizer).__name__):
             return

@@ -5,8 +5,8 @@ from pathlib import Path
 from ._batches import Batches
 from ._errors import DenseCLError
 from ._files import Location
-from ._progress import progress
 from ._isolation import private_randomness
+from ._progress import progress
 from ._responses import Responses
 from ._teacher import Teacher
 

@@ -31,7 +31,7 @@ class Manager(pluggy.PluginManager):
                 if implementation.wrapper or implementation.hookwrapper:
                     raise pluggy.PluginValidationError(plugin, f"{hook} is a wrapper, which is not supported")
         except pluggy.PluginValidationError as error:
-            self.unregister(plugin)
+            self.unregister(name=name)
             raise PluginError(f"Plugin {name!r} does not fit densecl's hooks: {error}") from error
 
     def _implementations(self, plugin: object) -> Iterator[tuple[str, pluggy.HookImpl]]:

@@ -75,9 +75,7 @@ class Regularizer:
 
     def load_state_dict(self, state: dict[str, Tensor]) -> None:
         groups: dict[str, dict[str, Tensor]] = {
-            name: {}
-            for name, value in vars(self).items()
-            if isinstance(value, Quadratic) or _is_tensor_dict(value)
+            name: {} for name, value in vars(self).items() if isinstance(value, Quadratic) or _is_tensor_dict(value)
         }
         for key, tensor in state.items():
             name, nested, part = key.partition("/")

@@ -11,7 +11,8 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ._hooks import Handles, MethodHook
 from ._inputs import Inputs, Rows, take_rows
-from ._network import NORMALISATION, Network
+from ._network import Network
+from ._recorder import NORMALISATION
 from ._tensors import version
 
 
@@ -93,7 +94,9 @@ class FrozenWatch:
             yield from self._frozen(f"{path}.{name}".lstrip("."), child)
 
     def _same(self, path: str, module: nn.Module) -> bool:
-        live = not self._student.keeps_statistics and any(isinstance(m, NORMALISATION) for m in module.modules())
+        live = not self._student.recorder.keeps_statistics and any(
+            isinstance(m, NORMALISATION) for m in module.modules()
+        )
         if live or any(parameter.requires_grad for parameter in module.parameters()):
             return False
         twin = dict(self._teacher.named_modules()).get(path, nn.Module())
@@ -102,12 +105,12 @@ class FrozenWatch:
         return all(a is not None and b is not None and _equal(a, b.to(a.device, a.dtype)) for a, b in pairs)
 
     def _enter(self, path: str, module: nn.Module, args: Any, kwargs: Any) -> None:
-        record, tensors = self._student.current, Inputs(args, kwargs).tensors
+        record, tensors = self._student.recorder.current, Inputs(args, kwargs).tensors
         if record and record.grad_enabled and not any(tensor.requires_grad for tensor in tensors):
             self._entered[path] = list(map(version, tensors)), self._random_state()
 
     def _leave(self, path: str, module: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
-        record, entered = self._student.current, self._entered.pop(path, None)
+        record, entered = self._student.recorder.current, self._entered.pop(path, None)
         inputs = Inputs(args, kwargs)
         if not record or not entered or entered[0] != list(map(version, inputs.tensors)):
             return

@@ -1,5 +1,6 @@
 """What `repr(cl)` shows."""
 
+import functools
 from collections.abc import Iterable
 
 from torch import Tensor
@@ -8,7 +9,7 @@ from ._heads import HeadInfo
 from ._methods import Methods
 from ._network import Network
 from ._teacher import Teacher
-from ._tensors import is_shared
+from ._tensors import address
 
 
 def summarise(network: Network, methods: Methods, teacher: Teacher | None, current: str | None) -> str:
@@ -17,9 +18,10 @@ def summarise(network: Network, methods: Methods, teacher: Teacher | None, curre
     lines += [f"  {name}: {_head(head, current)}" for name, head in network.heads.items()]
     lines += ["regularizers:" if methods else "regularizers: none"]
     states = methods.call("state_dict")
-    lines += [f"  {method!r}: {_memory(states.get(name, {}).values())}" for name, method in methods.items()]
+    memory = functools.partial(_memory, set(map(address, network.parameters.values())))
+    lines += [f"  {method!r}: {memory(states.get(name, {}).values())}" for name, method in methods.items()]
     if teacher:
-        lines += [f"teacher: {_memory(teacher.network.root.state_dict().values())}"]
+        lines += [f"teacher: {memory(teacher.network.root.state_dict().values())}"]
     if teacher and teacher.responses:
         lines += [f"responses: {_size(teacher.responses.nbytes)}, {teacher.responses!r}"]
     return "Learner(\n  " + "\n  ".join(lines) + "\n)"
@@ -36,8 +38,8 @@ def _head(head: HeadInfo, current: str | None) -> str:
     return ", ".join(str(fact) for fact in facts if fact)
 
 
-def _memory(tensors: Iterable[Tensor]) -> str:
-    return _size(sum(tensor.nbytes for tensor in tensors if not is_shared(tensor)))
+def _memory(students: set[int], tensors: Iterable[Tensor]) -> str:
+    return _size(sum(tensor.nbytes for tensor in tensors if address(tensor) not in students))
 
 
 def _size(nbytes: int) -> str:

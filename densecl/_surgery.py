@@ -46,11 +46,12 @@ def resize_head(module: nn.Module, head: HeadInfo, channels: int) -> Replacement
     if count_channels(module, head.layout) == channels:
         return {}
     fresh = new_head(module, head, channels)
-    replacements = {}
+    replacements: Replacements = {}
     for path in head.layout.layers + head.layout.mixers:
         layer, model = module.get_submodule(path), fresh.get_submodule(path)
         for name, old in list(layer.named_parameters(recurse=False)):
-            new = model.get_parameter(name).requires_grad_(old.requires_grad)
+            new = model.get_parameter(name)
+            new.requires_grad_(old.requires_grad)
             kept = corner(min(old, new, key=torch.numel))
             new[kept] = old[kept]
             # A new Parameter, because a graph that is still alive remembers the old one's shape.

@@ -13,7 +13,8 @@ from ._hooks import plain_copy
 from ._inference import Inference
 from ._inputs import Inputs
 from ._isolation import private_randomness
-from ._network import Network, Outputs, Record
+from ._network import Network
+from ._record import Outputs, Record
 from ._responses import Responses, input_key
 from ._sharing import FrozenCall, FrozenWatch
 from ._tensors import digest, snapshot
@@ -27,7 +28,7 @@ class Teacher:
         with torch.inference_mode(False):
             root = plain_copy(nn.ModuleDict({"model": student.model, "added": added}), _frozen)
         root.eval()
-        self.network = Network(root["model"], root["added"], heads, student.layers, trusted=student.trusted)
+        self.network = student.on(root, heads)
         self.channels = {name: head.channels for name, head in student.heads.items()}
         self.responses: Responses | None = None
         self._watch: FrozenWatch | None = None

@@ -34,6 +34,11 @@ def is_shared(tensor: Tensor) -> bool:
     return bool(torch._C._is_cow_tensor(tensor))  # type: ignore[attr-defined]
 
 
+def address(tensor: Tensor) -> int:
+    """Where the data is. Unlike `data_ptr`, this does not end any sharing."""
+    return int(torch._C._data_address(tensor))  # type: ignore[attr-defined]
+
+
 def corner(tensor: Tensor) -> tuple[slice, ...]:
     """The index of `tensor`'s place in a tensor that has grown from it."""
     return tuple(map(slice, tensor.shape))
@@ -45,7 +50,8 @@ def digest(values: Iterable[object]) -> str:
     for value in values:
         if isinstance(value, Tensor):
             dtype = torch.float32 if value.is_floating_point() else value.dtype
-            plain = value.detach().to("cpu", dtype, copy=is_shared(value)).contiguous()
+            # A copy, because .numpy() would end any sharing of the original and fix its size for good.
+            plain = value.detach().to("cpu", dtype, copy=True, memory_format=torch.contiguous_format)
             state.update(repr(tuple(plain.shape)).encode())
             state.update(plain.numpy().data)
         else:

@@ -39,7 +39,8 @@ def wrap(
     methods = Methods(regularizers)
     known = registry().first("densecl_find_head", model=model)
     layers = [layer for regularizer in methods.values() for layer in regularizer.layers]
-    network = Network(model, nn.ModuleDict(), find_heads(model, heads, known), layers, trusted=known is not None)
+    root = nn.ModuleDict({"model": model, "added": nn.ModuleDict()})
+    network = Network(root, find_heads(model, heads, known), layers, trusted=known is not None)
     for regularizer in methods.values():
         regularizer.network = network
     return Learner(network, methods, norm=norm, balance=balance)
@@ -51,7 +52,9 @@ def _check_model(model: nn.Module) -> None:
     if isinstance(model, Learner):
         raise DenseCLError("This is a Learner already. Keep using it, or wrap its .unwrap().")
     if isinstance(model, nn.DataParallel):
-        raise DenseCLError("nn.DataParallel hides the batch. Wrap the plain model, then use DistributedDataParallel (DDP).")
+        raise DenseCLError(
+            "nn.DataParallel hides the batch. Wrap the plain model, then use DistributedDataParallel (DDP)."
+        )
     if isinstance(model, nn.parallel.DistributedDataParallel) or hasattr(model, "_orig_mod"):
         raise DenseCLError("Wrap the plain model first, and apply DistributedDataParallel or torch.compile afterwards.")
     if isinstance(model, torch.jit.ScriptModule):

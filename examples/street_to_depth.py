@@ -26,7 +26,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("data", type=Path)
     parser.add_argument("--arch", default="deeplabv3plus", help="fcn8s, or any smp decoder")
-    parser.add_argument("--encoder", default="tu-resnet18")
+    parser.add_argument("--encoder", default="tu-resnet18", help="tu- and the name of a timm model")
     parser.add_argument("--optimizers", nargs="+", choices=["adam", "sgd"], default=["adam", "sgd"])
     parser.add_argument("--steps", type=int, nargs=2, default=[500, 250], metavar=("STREET", "DEPTH"))
     parser.add_argument("--seed", type=int, default=0)
@@ -40,7 +40,8 @@ def main() -> None:
     if options.arch == "fcn8s":  # VGG has no BatchNorm, and diverges at a ResNet's learning rates
         model, head, pace = FCN8s(CLASSES), "head", 0.1
     else:
-        model, head, pace = smp.create_model(options.arch, options.encoder, classes=CLASSES), "segmentation_head", 1
+        model = smp.create_model(options.arch, options.encoder, encoder_weights=True, classes=CLASSES)
+        head, pace = "segmentation_head", 1
     model.to("cuda" if torch.cuda.is_available() else "cpu")
     first = densecl.wrap(model, heads={"street": head})
     train(first, street, torch.optim.AdamW(first.parameters(), 1e-3 * pace), options.steps[0], "CamVid")
@@ -57,7 +58,7 @@ def main() -> None:
             cl.consolidate(DataLoader(street, batch_size=8))
             cl.add_head("depth", 1, kind="regression")
             optimizer = (
-                torch.optim.AdamW(cl.parameters(), 1e-3 * pace)
+                torch.optim.AdamW(cl.parameters(), 2e-4 * pace)
                 if name == "adam"
                 else torch.optim.SGD(cl.parameters(), 0.02 * pace, momentum=0.9)
             )

@@ -60,7 +60,7 @@ def _quadratic_value(part: int, parts: int, runs: Any, addresses: Any) -> float:
         for i in range(count):
             offset = weight[i] - anchor[i]
             subtotal += importance[i] * offset * offset
-        total += subtotal
+        total += float(subtotal)
     return total
 
 
@@ -91,7 +91,9 @@ def softmax_divergence(
     gradient: Tensor | None,
     scale: float | Tensor,
 ) -> Tensor:
-    places = [(0, 0, 0, 0) if each is None else (each.data_ptr(), *each.stride()) for each in (student, teacher, gradient)]
+    places = [
+        (0, 0, 0, 0) if each is None else (each.data_ptr(), *each.stride()) for each in (student, teacher, gradient)
+    ]
     total = in_parallel(
         _softmax_divergence,
         8 * student.numel(),  # each takes about as long as eight of the quadratic's

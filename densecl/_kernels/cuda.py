@@ -24,13 +24,11 @@ class Quadratic:
         self._device = terms[0].weight.device
         self._dtype = max((term.anchor.dtype for term in terms), key=lambda dtype: dtype.itemsize)
         counts = torch.tensor([triton.cdiv(term.weight.numel(), BLOCK) for term in terms], device="cpu")
-        rows = [
-            [*(0 if each is None else each.data_ptr() for each in term), term.weight.numel()] for term in terms
-        ]
+        rows = [[*(0 if each is None else each.data_ptr() for each in term), term.weight.numel()] for term in terms]
         for row, term, first in zip(rows, terms, (counts.cumsum(0) - counts).tolist(), strict=True):
             row += [DTYPES[term.weight.dtype], first]
         self._table = self._upload(torch.tensor(rows, device="cpu"))
-        self._owners = self._upload(counts.repeat_interleave().int())
+        self._owners = self._upload(torch.repeat_interleave(counts).int())
         self._targets: tuple[list[int], Tensor] | None = None
 
     def _upload(self, table: Tensor) -> Tensor:
@@ -44,7 +42,9 @@ class Quadratic:
         return sums.sum()
 
     def gradient(self, outputs: Sequence[Tensor], add: Sequence[bool], scale: Tensor) -> None:
-        targets = [number for output, adding in zip(outputs, add, strict=True) for number in (output.data_ptr(), adding)]
+        targets = [
+            number for output, adding in zip(outputs, add, strict=True) for number in (output.data_ptr(), adding)
+        ]
         if self._targets is None or self._targets[0] != targets:
             self._targets = targets, self._upload(torch.tensor(targets, device="cpu"))
         self._launch(self._targets[1], scale.to(self._device, non_blocking=True), gradient=True)

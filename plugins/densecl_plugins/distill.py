@@ -46,7 +46,9 @@ class Distill(densecl.Regularizer):
     def _distance(self, head: densecl.HeadInfo, student: Tensor, teacher: Tensor, valid: Tensor | None) -> Tensor:
         if head.kind != "regression":
             multilabel = head.kind == "multilabel"
-            return densecl.kl_divergence(student, teacher, temperature=self.temperature, multilabel=multilabel, valid=valid)
+            return densecl.kl_divergence(
+                student, teacher, temperature=self.temperature, multilabel=multilabel, valid=valid
+            )
         teacher = teacher.to(torch.promote_types(student.dtype, torch.float32))
         weights = torch.ones_like(teacher[:, :1]) if valid is None else valid[:, None].to(teacher.dtype)
         weights = weights / weights.sum().clamp_min(1)

@@ -1,0 +1,100 @@
+"""A whole training step on a new head: forward, loss, backward and optimizer."""
+
+import copy
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+import densecl
+
+from . import avalanche_peer
+from .models import CLASSES, batch, build, twin
+from .timing import Comparison, Settings, race
+
+CASES = [("deeplab", 8, 256), ("deeplab", 2, 512), ("fcn8s", 1, 350), ("pspnet", 8, 256), ("unet", 8, 128)]
+PLAIN, FROZEN = "fine-tuning", "fine-tuning, statistics frozen"
+OURS = ("densecl, teacher", "densecl, recorded")
+
+
+def compare(settings: Settings) -> Iterator[Comparison]:
+    cases = dict.fromkeys((name, 2, 64) for name, _, _ in CASES) if settings.small else CASES
+    for name, count, side in cases:
+        if name in settings.models:
+            yield _compare(name, count, side, settings)
+
+
+def _compare(name: str, count: int, side: int, settings: Settings) -> Comparison:
+    title, model = build(name, settings.device)
+    images, masks = batch(count, side, settings.device)
+    live, recorded = (_learner(model, images) for _ in OURS)
+    recorded.record([images])
+    path = live.heads["main"].path
+    new_head = copy.deepcopy(model.get_submodule(path))
+    plain, frozen = twin(model), twin(model)
+    for tuned in (plain, frozen):
+        tuned.set_submodule(path, new_head)
+    for module in frozen.modules():
+        module.training = not isinstance(module, nn.BatchNorm2d)
+
+    losses: dict[str, Callable[[], Tensor]] = {
+        PLAIN: lambda: F.cross_entropy(plain(images), masks),
+        FROZEN: lambda: F.cross_entropy(frozen(images), masks),
+        OURS[0]: lambda: F.cross_entropy(live(images)["new"], masks) + live.penalty(),
+        OURS[1]: lambda: F.cross_entropy(recorded(images)["new"], masks) + recorded.penalty(),
+    }
+    if avalanche_peer.INSTALLED:
+        losses["Avalanche"] = _avalanche(live, twin(model), new_head, images, masks)
+    everything = nn.ModuleList([live, recorded, new_head])
+    optimizer = torch.optim.AdamW(everything.parameters(), 1e-6, fused=True)
+    steps = {label: functools.partial(_step, loss, optimizer) for label, loss in losses.items()}
+
+    comparison = race("step", f"{title}, {count}×{side}²", steps, settings)
+    times = {label: result.best_ms for label, result in comparison.results.items()}
+    for ours in OURS:
+        comparison.time_ratio(ours, PLAIN)
+        if "Avalanche" in times:
+            theirs = times["Avalanche"] - times[PLAIN]
+            comparison.ratios[f"time added, {ours} / Avalanche"] = (times[ours] - times[PLAIN]) / theirs
+            # Frozen statistics change a step's cost by themselves. This leaves that out.
+            comparison.ratios[f"time added over frozen statistics, {ours} / Avalanche"] = (
+                times[ours] - times[FROZEN]
+            ) / theirs
+    return comparison
+
+
+def _learner(model: nn.Module, images: Tensor) -> densecl.Learner:
+    cl = densecl.wrap(twin(model))
+    cl.consolidate([images[:2]])
+    cl.add_head("new", CLASSES, copy=True)
+    return cl
+
+
+def _avalanche(
+    cl: densecl.Learner, model: nn.Module, new_head: nn.Module, images: Tensor, masks: Tensor
+) -> Callable[[], Tensor]:
+    """The same two heads and the same two terms, from one pass of the student."""
+    ours: Any = cl.regularizers["ewc"]
+    ewc = avalanche_peer.EWC(model, ours.strength)
+    ewc.end_task({name.removeprefix("model."): values for name, values in ours.importance.items()})
+    lwf = avalanche_peer.lwf(model, CLASSES, strength=1 / masks[0].numel())  # it sums over pixels
+    outputs: list[Tensor] = []
+    model.get_submodule(cl.heads["main"].path).register_forward_pre_hook(
+        lambda _, args: outputs.append(new_head(*args))
+    )
+
+    def loss() -> Tensor:
+        old = model(images)
+        return F.cross_entropy(outputs.pop(), masks) + lwf(images, old) + ewc.penalty()
+
+    return loss
+
+
+def _step(loss: Callable[[], Tensor], optimizer: torch.optim.Optimizer) -> None:
+    value = loss()
+    optimizer.zero_grad()
+    value.backward()
+    optimizer.step()

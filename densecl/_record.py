@@ -1,0 +1,56 @@
+"""What is kept of one forward pass."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ._errors import DenseCLError
+from ._inputs import Inputs, resized
+from ._tensors import version
+
+
+@dataclass
+class Outputs:
+    """What one forward pass produced.
+
+    Attributes:
+        scores: For each head, (N, C, ...) logits or regression values, before any final fixed upsampling.
+        features: For each layer that a regularizer named, its output.
+        valid: For each head whose scores do not cover the whole image, an (N, ...) mask of those that count.
+    """
+
+    scores: dict[str, Tensor] = field(default_factory=dict)
+    features: dict[str, Any] = field(default_factory=dict)
+    valid: dict[str, Tensor] = field(default_factory=dict)
+
+
+@dataclass(eq=False)
+class Record:
+    """One forward pass, as the hooks saw it."""
+
+    inputs: Inputs
+    grad_enabled: bool
+    training: bool
+    autocast: torch.dtype | None
+    weights_version: int
+    outputs: Outputs = field(default_factory=Outputs)
+    returned: dict[str, Tensor] = field(default_factory=dict)
+    raw_logits: dict[str, Tensor] = field(default_factory=dict)
+    versions: dict[str, int] = field(default_factory=dict)
+    captures: int = 0
+    frozen_calls: dict[str, Any] = field(default_factory=dict)
+    teacher: Outputs | None = None
+
+    def prediction(self, head: str) -> Tensor:
+        """What the head returned, at the input's height and width."""
+        return resized(self.returned[head], self.inputs.shape[2:])
+
+    def logits(self, head: str) -> Tensor:
+        """The head's values before any softmax or sigmoid, at the input's height and width."""
+        if head not in self.raw_logits:
+            raise DenseCLError(f"Head {head!r} did not run in the last forward pass.")
+        if self.versions[head] != version(self.raw_logits[head]):
+            raise DenseCLError(f"The output of head {head!r} was changed in place. Change a copy instead.")
+        return resized(self.raw_logits[head], self.inputs.shape[2:])

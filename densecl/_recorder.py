@@ -1,0 +1,250 @@
+"""The forward hooks: they feed added heads, record every head's output, and keep old statistics."""
+
+import contextlib
+import weakref
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
+
+from ._activations import ActivationWatch
+from ._distributed import Synchroniser
+from ._errors import DenseCLError
+from ._heads import HeadInfo
+from ._hooks import Handles, KeepStatistics, MethodHook, strip_hooks
+from ._inputs import Inputs
+from ._outputs import select_output
+from ._parameters import ParameterTable
+from ._record import Record
+from ._tensors import version
+
+NORMALISATION = nn.modules.batchnorm._NormBase
+_owners: weakref.WeakValueDictionary[int, "Recorder"] = weakref.WeakValueDictionary()
+
+
+class _Enough(Exception):
+    """Ends a pass, or one added head, whose remaining work nobody would read."""
+
+
+class Recorder:
+    """Owns the hooks on one model. A newer recorder of the same model takes its place.
+
+    Attributes:
+        last: The user's last pass with gradients on (True) and off (False).
+        current: The pass that is running.
+        keeps_inputs: Whether a teacher may need a pass's inputs afterwards.
+        keeps_statistics: Whether old normalisation layers run on their stored statistics.
+    """
+
+    def __init__(self, root: Any, heads: dict[str, HeadInfo], layers: tuple[str, ...], *, trusted: bool) -> None:
+        self.root: nn.Module = root
+        self.model: nn.Module = root["model"]
+        self.added: nn.ModuleDict = root["added"]
+        self.heads, self.layers, self.trusted = heads, layers, trusted
+        self.keeps_inputs = self.keeps_statistics = False
+        self.last: dict[bool, Record] = {}
+        self.current: Record | None = None
+        self._handles = Handles()
+        self._watches: dict[str, ActivationWatch] = {}
+        self._aside: list[Record] | None = None
+        self._stop_after: int | None = None
+        self._synchroniser = Synchroniser()
+        _owners[id(self.model)] = self
+        strip_hooks(root)
+        self.refresh()
+
+    def run(self, inputs: Inputs, stop_after: int | None = None) -> Record:
+        """An extra pass. With `stop_after`, it ends once that many scores and features are in, and has no more."""
+        outer = self._aside, self._stop_after, self.current
+        records: list[Record] = []
+        self._aside, self._stop_after = records, stop_after
+        try:
+            with contextlib.suppress(_Enough):
+                self.model(*inputs.args, **inputs.kwargs)
+        finally:
+            self._aside, self._stop_after, self.current = outer
+        if not records:
+            raise self._unseen()
+        return records[0]
+
+    def last_record(self) -> Record:
+        """The user's last pass in the caller's grad mode."""
+        self.check_owner()
+        record = self.last.get(torch.is_grad_enabled()) or self.last.get(True)
+        if record is None:
+            raise self._unseen()
+        if record.weights_version != self.table.version():
+            raise DenseCLError("The weights have changed since the last forward pass. Run the model again first.")
+        return record
+
+    def check_owner(self) -> None:
+        if _owners.get(id(self.model)) is not self:
+            raise DenseCLError("This learner's model has been wrapped again. Use the newer learner.")
+
+    def _unseen(self) -> DenseCLError:
+        return DenseCLError(
+            f"No forward pass with gradients {'on' if torch.is_grad_enabled() else 'off'} has been seen since "
+            "the weights last changed. Call cl(x) or model(x) first. Hooks do not see model.forward(x), "
+            "nor a model that was compiled and run before it was wrapped."
+        )
+
+    def refresh(self) -> None:
+        """Bring the hooks in line with the heads and modules, and forget passes made before the change."""
+        self.check_owner()
+        self._modules = list(self.root.modules())
+        self.table = ParameterTable(self.root)
+        self.last.clear()
+        handles = self._handles
+        handles.clear()
+        handles.before(self.model, MethodHook(self._begin), with_kwargs=True)
+        for path in dict.fromkeys(self.heads[name].path for name in self.added):
+            handles.before(self.model.get_submodule(path), MethodHook(self._feed_added, path), with_kwargs=True)
+        for name, head in self.heads.items():
+            module = self.added[name] if name in self.added else self.model.get_submodule(head.path)
+            if self._taps_scores(head):
+                handles.after(module.get_submodule(head.layout.scores or ""), MethodHook(self._see_scores, name))
+            if head.layout.activation != "none" and head.kind != "regression":
+                handles.before(module, MethodHook(self._start_watch, name))
+                handles.after(module, MethodHook(self._stop_watch, name), always_call=True, prepend=True)
+            handles.after(module, MethodHook(self._see_head, name))
+        for layer in self.layers:
+            handles.after(self.model.get_submodule(layer), MethodHook(self._see_features, layer))
+        handles.after(self.model, MethodHook(self._end))
+        for module in self._old_normalisation() if self.keeps_statistics else ():
+            hook = KeepStatistics()
+            handles.before(module, hook)
+            handles.after(module, hook, always_call=True)
+
+    def _old_normalisation(self) -> list[nn.Module]:
+        new = [name for name in self.added if not self.heads[name].consolidated]
+        live = {module for name in new for module in self.added[name].modules()} - set(self.model.modules())
+        return [
+            module
+            for module in self._modules
+            if isinstance(module, NORMALISATION) and module.track_running_stats and module not in live
+        ]
+
+    @staticmethod
+    def _taps_scores(head: HeadInfo) -> bool:
+        # A regression head's activation is part of its prediction, so the layer before it will not do.
+        return bool(head.layout.scores) and not (head.kind == "regression" and head.layout.activation != "none")
+
+    def _begin(self, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if getattr(model, "_is_replica", False):
+            raise DenseCLError("nn.DataParallel hides the batch from densecl. Use DistributedDataParallel.")
+        if self._aside is None and self._modules != list(self.root.modules()):
+            self.refresh()  # convert_sync_batchnorm, for one, replaces modules
+        inputs = Inputs(args, dict(kwargs))
+        if self.keeps_inputs and self._aside is None:
+            inputs = inputs.map(lambda tensor: tensor.detach().clone())  # the teacher runs later
+        device = self.table.device().type
+        autocast = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
+        self.current = Record(
+            inputs,
+            grad_enabled=torch.is_grad_enabled(),
+            training=model.training,
+            autocast=torch.get_autocast_dtype(device) if autocast else None,
+            weights_version=self.table.version(),
+        )
+        if self._aside is None:
+            self.last.pop(self.current.grad_enabled, None)
+            self._synchroniser.cover(self.added)
+        else:
+            self._aside.append(self.current)
+
+    def _end(self, *_: Any) -> None:
+        if self.current and self._aside is None:
+            self.last[self.current.grad_enabled] = self.current
+        self.current = None
+
+    def _feed_added(self, path: str, host: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        for name, module in self.added.items():
+            if self.heads[name].path != path:
+                continue
+            _follow(module, host)
+            inputs = Inputs(args, kwargs)
+            if _starts_in_place(module) or _starts_in_place(host):
+                inputs = inputs.map(Tensor.clone)
+            with contextlib.suppress(_Enough):
+                module(*inputs.args, **inputs.kwargs)
+        if self.current and self.current.captures == self._stop_after:
+            raise _Enough
+
+    def _start_watch(self, name: str, *_: Any) -> None:
+        self._watches[name] = ActivationWatch().__enter__()
+
+    def _stop_watch(self, name: str, *_: Any) -> None:
+        if watch := self._watches.get(name):
+            watch.__exit__(None, None, None)
+
+    def _recording(self, what: str) -> Record | None:
+        if self.current is None:
+            self.last.pop(torch.is_grad_enabled(), None)  # the head ran outside model(x): the record is stale
+        elif self.current.grad_enabled and not torch.is_grad_enabled() and _in_custom_function():
+            raise DenseCLError(f"{what} runs inside a reentrant checkpoint. Pass use_reentrant=False to it.")
+        return self.current
+
+    def _see_scores(self, name: str, module: nn.Module, args: Any, scores: Tensor) -> None:
+        if record := self._recording(f"Head {name!r}"):
+            record.outputs.scores[name] = _with_channels(scores, self.heads[name], record.inputs).clone()
+            self._count(record, last_of_added=name in self.added)
+
+    def _see_head(self, name: str, module: nn.Module, args: Any, returned: Any) -> None:
+        watch = self._watches.pop(name, None)
+        record = self._recording(f"Head {name!r}")
+        if record is None:
+            return
+        head = self.heads[name]
+        output = select_output(returned, name, head.output)
+        if not isinstance(output, Tensor):
+            raise DenseCLError(f"Head {name!r} returned {type(output).__name__}, not a tensor.")
+        logits = watch.logits(output) if watch else output
+        if not self.trusted and head.origin == "model":  # an in-place ReLU may follow
+            kept = output.clone()
+            output, logits = kept, kept if logits is output else logits
+        logits = _with_channels(logits, head, record.inputs)
+        head.check_channels(logits.shape[1])
+        record.returned[name] = logits if head.kind == "classification" and not watch else output
+        record.raw_logits[name], record.versions[name] = logits, version(logits)
+        if not self._taps_scores(head):
+            record.outputs.scores[name] = logits.clone() if self.keeps_inputs else logits
+            self._count(record)
+
+    def _see_features(self, layer: str, module: nn.Module, args: Any, output: Any) -> None:
+        if record := self._recording(f"Layer {layer!r}"):
+            record.outputs.features[layer] = tree_map_only(Tensor, Tensor.clone, output)
+            self._count(record)
+
+    def _count(self, record: Record, *, last_of_added: bool = False) -> None:
+        record.captures += 1
+        if self._stop_after is not None and (last_of_added or record.captures == self._stop_after):
+            raise _Enough
+
+
+def _in_custom_function() -> bool:
+    """Tell a reentrant checkpoint from a plain no_grad: only the first turns forward-mode AD off too."""
+    return not torch._C._is_fwd_grad_enabled()  # type: ignore[attr-defined]
+
+
+def _with_channels(scores: Tensor, head: HeadInfo, inputs: Inputs) -> Tensor:
+    """Scores as (N, C) or (N, C, ...), also from heads that squeeze their one channel or keep a 1×1 map."""
+    if head.kind == "classification" and scores.ndim > 2:
+        return scores.flatten(2).mean(2)
+    squeezed = scores.ndim == 1 or (scores.ndim > 2 and scores.ndim == len(inputs.shape) - 1)
+    return scores.unsqueeze(1) if squeezed and head.channels in (1, None) else scores
+
+
+def _starts_in_place(module: nn.Module) -> bool:
+    for part in module.modules():
+        if getattr(part, "inplace", False) or part._parameters:
+            return not part._parameters
+    return False
+
+
+def _follow(module: nn.Module, host: nn.Module) -> None:
+    """Move an added head to its host, since `model.to(...)` does not know of it."""
+    own, theirs = next(module.parameters(), None), next(host.parameters(), None)
+    if own is not None and theirs is not None and (own.device, own.dtype) != (theirs.device, theirs.dtype):
+        with torch.inference_mode(False):
+            module.to(theirs.device, theirs.dtype)

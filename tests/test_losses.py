@@ -1,0 +1,95 @@
+"""The supervised losses of `cl.loss`."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import densecl
+from densecl import DenseCLError, Head
+from tiny import Net, consolidated, images, masks
+
+
+def forward(kind, channels, **options):
+    cl = densecl.wrap(Net(channels), {"old": Head("head", kind=kind, **options)})
+    return cl, cl(images())["old"].double()
+
+
+@pytest.mark.parametrize("form", [lambda y: y, lambda y: y.to(torch.uint8), lambda y: y[:, None], lambda y: y.float()])
+def test_segmentation(form):
+    (cl, logits), y = forward("segmentation", 3), masks()
+    y[0, :4] = 255
+    assert cl.loss(form(y)).item() == pytest.approx(F.cross_entropy(logits, y, ignore_index=255).item())
+
+
+def test_255_counts_where_it_is_a_real_value():
+    cl, logits = forward("segmentation", 300)
+    y = torch.full((4, 6, 5), 255)
+    assert cl.loss(y).item() == pytest.approx(F.cross_entropy(logits, y).item())
+    cl, depth = forward("regression", 1)
+    assert cl.loss(y).item() == pytest.approx((255 - depth).mean().item())
+
+
+def test_multilabel():
+    (cl, logits), y = forward("multilabel", 3), torch.randint(2, (4, 3, 6, 5))
+    y[1] = 255
+    wanted = F.binary_cross_entropy_with_logits(logits[y != 255], y[y != 255].double())
+    assert cl.loss(y).item() == pytest.approx(wanted.item())
+
+
+def test_regression_leaves_out_invalid_pixels():
+    (cl, depth), y = forward("regression", 1, ignore_index=0), 1 + torch.rand(4, 6, 5)
+    y[0], y[1, 0], y[1, 1] = torch.nan, torch.inf, 0
+    valid = y.isfinite() & (y != 0)
+    loss = cl.loss(y)
+    loss.backward()
+    assert loss.item() == pytest.approx((depth[:, 0] - y)[valid].abs().mean().item())
+    assert all(parameter.grad.isfinite().all() for parameter in cl.parameters())
+
+
+@pytest.mark.parametrize(
+    ("kind", "channels", "void"), [("segmentation", 3, 255), ("multilabel", 1, 255), ("regression", 1, torch.nan)]
+)
+def test_nothing_valid_gives_zero(kind, channels, void):
+    cl, _ = forward(kind, channels)
+    loss = cl.loss(torch.full((4, 6, 5), void))
+    loss.backward()
+    assert loss == 0
+    assert not any(parameter.grad.any() for parameter in cl.parameters())
+
+
+@pytest.mark.parametrize(
+    ("target", "message"),
+    [
+        (masks() + 9, r"\[9, 10, 11\]"),
+        (masks() / 255, "class ids"),
+        (masks(2), "shape"),
+        (images(), "shape"),
+        (None, "tensor"),
+    ],
+)
+def test_labels_that_do_not_fit_are_named(target, message):
+    with pytest.raises(DenseCLError, match=message):
+        forward("segmentation", 3)[0].loss(target)
+
+
+def test_a_0_255_binary_mask_is_pointed_out():
+    with pytest.warns(UserWarning, match="divide the masks by 255"):
+        forward("multilabel", 1)[0].loss(255 * masks(classes=2))
+
+
+def test_a_grown_head_with_a_background_gets_background_aware_terms():
+    cl, x = consolidated(["distill"], heads={"old": Head("head", background=1)}), images()
+    teacher = cl(x)["old"].double().softmax(1)
+    cl.add_classes("old", 2)
+    p = cl(x)["old"].double().softmax(1)
+    y = torch.tensor([1, 3, 4])[masks()]
+    labelled = torch.where(y == 1, p[:, :3].sum(1), p.gather(1, y[:, None])[:, 0])
+    merged = torch.stack([p[:, 0], p[:, 1] + p[:, 3:].sum(1), p[:, 2]], 1)
+    distilled = (teacher * (teacher / merged).log()).sum(1).mean()
+    assert cl.loss(y).item() == pytest.approx((distilled - labelled.log().mean()).item(), rel=1e-5)
+    with pytest.raises(DenseCLError, match=r"cl\.loss"):
+        cl.penalty()
+    assert cl.penalty(allow_background_shift=True).item() == pytest.approx(distilled.item(), rel=1e-5)
+    cl.consolidate()
+    cl(x)
+    assert abs(cl.penalty()) < 1e-6

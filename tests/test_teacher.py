@@ -1,0 +1,153 @@
+"""The teacher does little work, and gives what the plain consolidated model would."""
+
+import copy
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import densecl
+from tiny import HEADS, Net, consolidated, disturb, images, kl, observable
+
+
+def operations(call):
+    with torch.profiler.profile() as profile:
+        call()
+    names = [event.name for event in profile.events() if event.cpu_parent is None]
+    return {key: sum(key in name for name in names) for key in ("conv", "batch_norm", "upsample")}
+
+
+def check(model, x, regularizers=("distill",), freeze=lambda model: None, **options):
+    """Compare distillation with a plain copy's, and count the teacher's operations."""
+    disturb(model, 0.3)
+    torch.optim.swa_utils.update_bn([x + 1], model)
+    original = copy.deepcopy(model).eval()
+    cl = densecl.wrap(model, HEADS, regularizers, **options)
+    cl.consolidate()
+    freeze(model)
+    for step in range(2):
+        disturb(cl, seed=step)
+        output = cl(x)["old"]
+        before = observable(cl)
+        counted = operations(cl.penalty)
+        assert observable(cl) == before
+        assert cl.terms["distill"].item() == pytest.approx(kl(output, original(x)).mean().item(), rel=1e-3)
+    return counted
+
+
+def test_normalisation_is_folded():
+    assert check(Net(), images()) == {"conv": 2, "batch_norm": 0, "upsample": 0}
+
+
+class Rereading(Net):
+    def forward(self, x):
+        raw = self.body[0](x)
+        return self.head(self.body[1](raw) + raw)
+
+
+class Viewing(Net):
+    def forward(self, x):
+        features = self.body(x)
+        return self.head(features.view(len(x), -1).view(features.shape))
+
+
+class Centring(Net):
+    def forward(self, x):
+        return super().forward(x - x.mean(0))
+
+
+def test_a_convolution_that_is_read_twice_is_not_folded():
+    assert check(Rereading(), images())["batch_norm"] == 1
+
+
+def test_a_model_that_needs_contiguous_memory_is_still_folded():
+    assert check(Viewing(), images())["batch_norm"] == 0
+
+
+def test_large_batches_are_split_unless_that_changes_the_result():
+    x = images(3, 400, 400)
+    assert check(Net(), x)["conv"] == 6
+    assert check(Centring(), x)["conv"] == 2
+
+
+def test_one_pass_serves_all_heads_and_regularizers_and_stops_at_the_scores():
+    class Second(densecl.Regularizer):
+        needs_teacher = True
+
+        def penalty(self, forward):
+            assert not any(scores.requires_grad for scores in forward.teacher.scores.values())
+            return forward.teacher.scores["second"].sum()
+
+    model = Net(head=nn.Sequential(nn.Conv2d(4, 3, 1), nn.Upsample(scale_factor=2)))
+    cl = consolidated(["distill", Second()], model)
+    cl.add_head("second", 2)
+    disturb(cl)
+    cl.consolidate()
+    cl.add_head("third", 2)
+    for _ in range(2):
+        cl(images())
+        counted = operations(cl.penalty)
+    assert counted == {"conv": 3, "batch_norm": 0, "upsample": 0}
+
+
+class Deep(Net):
+    def __init__(self, middle=None):
+        super().__init__()
+        self.body = nn.Sequential(
+            nn.Conv2d(3, 4, 1), middle or nn.BatchNorm2d(4), nn.ReLU(inplace=True), nn.Conv2d(4, 4, 1)
+        )
+        self.neck = nn.Conv2d(4, 4, 1)
+
+    def forward(self, x):
+        return self.head(self.neck(self.body(x).relu_()))
+
+
+class TrainingOnly(nn.Module):
+    def forward(self, x):
+        return x + 1 if self.training else x
+
+
+def freeze_body(model):
+    model.body.requires_grad_(False)
+
+
+def test_frozen_layers_are_computed_once():
+    assert check(Deep(), images(), freeze=freeze_body)["conv"] == 2
+    assert check(Deep(), images(), freeze=lambda model: model.body[:2].requires_grad_(False))["conv"] == 3
+
+
+@pytest.mark.parametrize("middle", [nn.Dropout(), TrainingOnly(), nn.BatchNorm2d(4)])
+def test_frozen_layers_that_differ_in_training_are_not_reused(middle):
+    assert check(Deep(middle), images(), freeze=freeze_body, norm="live")["conv"] >= 3
+
+
+def test_a_layer_that_moved_before_it_was_frozen_is_not_reused():
+    assert check(Deep(), images(), freeze=lambda model: (disturb(model), freeze_body(model)))["conv"] == 4
+
+
+def test_frozen_weights_are_stored_once_until_they_change():
+    model = Net(head=nn.Sequential(nn.Conv2d(4, 500, 1), nn.Conv2d(500, 500, 1), nn.Conv2d(500, 3, 1)))
+    model.head[1].requires_grad_(False)
+    cl, x = consolidated(model=model), images()
+    teacher = cl(x)["old"]
+    cl.penalty().backward()
+    assert "teacher: 16" in repr(cl)
+    with torch.no_grad():
+        model.head[1].weight += 0.01
+    student = cl(x)["old"]
+    cl.penalty()
+    assert cl.terms["distill"].item() == pytest.approx(kl(student, teacher).mean().item(), rel=1e-3)
+    assert "teacher: 1.0 MB" in repr(cl)
+
+
+def test_the_teacher_runs_under_the_autocast_of_the_forward_pass():
+    cl = consolidated()
+    disturb(cl, 0.3)
+    x, terms = images(), []
+    for enabled in (False, True):
+        with torch.autocast("cpu", enabled=enabled):
+            output = cl(x)["old"]
+        (F.relu(output).sum() + cl.penalty()).backward()
+        terms.append(cl.terms)
+    torch.testing.assert_close(*terms, rtol=0.03, atol=0)
