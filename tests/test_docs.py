@@ -50,10 +50,8 @@ def test_links(page):
 
 @pytest.mark.skipif(not DATA.is_dir(), reason="needs CamVid and NYUv2")
 def test_the_example_runs_on_real_images(monkeypatch, capsys):
-    create = smp.create_model
-    monkeypatch.setattr(
-        smp, "create_model", lambda *args, **options: create(*args, **options | {"encoder_weights": None})
-    )
+    create, offline = smp.create_model, {"encoder_weights": None}
+    monkeypatch.setattr(smp, "create_model", lambda *args, **options: create(*args, **options | offline))
     options = ["--arch=pspnet", "--encoder=tu-test_resnet", "--optimizers=sgd", "--steps", "3", "3"]
     monkeypatch.setattr(sys, "argv", ["example", str(DATA), *options])
     runpy.run_path(str(ROOT / "examples" / "street_to_depth.py"), run_name="__main__")
