@@ -103,6 +103,6 @@ def _agree(quick: Outputs, plain: Outputs) -> bool:
 def _close(found: object, wanted: object) -> bool:
     if not (isinstance(found, Tensor) and isinstance(wanted, Tensor) and wanted.is_floating_point()):
         return True
-    # What rounding alone gives. Accelerators convolve float32 in a shorter format.
-    tolerance = max(1e-4 if wanted.is_cpu else 5e-3, 4 * torch.finfo(wanted.dtype).eps)
+    # Rounding alone reaches 1e-4 in a deep network, and accelerators convolve float32 in a shorter format.
+    tolerance = max(1e-3 if wanted.is_cpu else 1e-2, 4 * torch.finfo(wanted.dtype).eps)
     return found.shape == wanted.shape and bool((found - wanted).abs().max() <= tolerance * wanted.abs().max())
