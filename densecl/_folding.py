@@ -77,16 +77,25 @@ def speed_up(root: nn.Module, pairs: dict[str, str], untouched: Iterable[nn.Modu
     for path, convolution in root.named_modules():
         if convolution in spared or not _is_plain_convolution(convolution):
             continue
-        weight, bias = convolution.weight, convolution.bias
         norm: Any = root.get_submodule(pairs[path]) if path in pairs else None
-        if norm is not None and norm not in spared and weight.dtype in (torch.float32, torch.float64):
-            statistics = (norm.running_mean, norm.running_var, norm.eps, norm.weight, norm.bias)
-            weight, bias = fuse_conv_bn_weights(weight, bias, *statistics)
+        if norm is None or norm in spared or convolution.weight.dtype not in (torch.float32, torch.float64):
+            norm = None
+        else:
             norm.forward = _after_norm(norm)
+        # A shallow copy, because a reference cycle would keep the weights until the next garbage collection.
+        original = copy.copy(convolution)
         if pack and _can_pack(convolution):
-            convolution.forward = _Packed(convolution, weight, bias)
-        else:  # bound to a copy: a reference cycle would keep the weights until the next garbage collection
-            convolution.forward = functools.partial(copy.copy(convolution)._conv_forward, weight=weight, bias=bias)
+            convolution.forward = _Packed(original, norm)
+        elif norm is not None:
+            weight, bias = _folded(original, norm)
+            convolution.forward = functools.partial(original._conv_forward, weight=weight, bias=bias)
+
+
+def _folded(convolution: Any, norm: Any) -> tuple[Tensor, Tensor | None]:
+    if norm is None:
+        return convolution.weight.clone(), convolution.bias  # packing the original would end its sharing
+    statistics = (norm.running_mean, norm.running_var, norm.eps, norm.weight, norm.bias)
+    return fuse_conv_bn_weights(convolution.weight, convolution.bias, *statistics)
 
 
 def _is_plain_convolution(module: nn.Module) -> bool:
@@ -124,18 +133,29 @@ def _can_pack(convolution: Any) -> bool:
 
 
 class _Packed:
-    """A convolution whose weights oneDNN rearranges once, not at every call."""
+    """A convolution whose weights oneDNN rearranges once, not at every call.
 
-    def __init__(self, convolution: Any, weight: Tensor, bias: Tensor | None) -> None:
+    The arrangement suits one input shape and is slow for others. So an odd shape, such as a last small batch,
+    takes the ordinary way, and the weights are only packed again for a shape that keeps coming.
+    """
+
+    def __init__(self, convolution: Any, norm: Any) -> None:
+        self._convolution, self._norm = convolution, norm
         self._settings = (convolution.padding, convolution.stride, convolution.dilation, convolution.groups)
-        self._weight, self._bias = weight, bias
+        self._shape: torch.Size | None = None
+        self._recent: collections.deque[torch.Size] = collections.deque(maxlen=4)
 
     def __call__(self, images: Tensor) -> Tensor:
-        if not self._weight.is_mkldnn:
-            weight = self._weight.clone()  # reading its address would end a frozen weight's sharing
-            self._weight = torch.ops.mkldnn._reorder_convolution_weight(weight, *self._settings, images.shape)
-        images = images.contiguous(memory_format=torch.channels_last)
-        output: Tensor = torch.ops.mkldnn._convolution_pointwise(
+        images, shape = images.contiguous(memory_format=torch.channels_last), images.shape
+        self._recent.append(shape)
+        if shape != self._shape and len(set(self._recent)) == 1:
+            weight, self._bias = _folded(self._convolution, self._norm)
+            self._weight = torch.ops.mkldnn._reorder_convolution_weight(weight, *self._settings, shape)
+            self._shape = shape
+        if shape != self._shape:
+            output: Tensor = self._convolution.forward(images)
+            return output if self._norm is None else _BatchNorm.forward(self._norm, output)
+        output = torch.ops.mkldnn._convolution_pointwise(
             images, self._weight, self._bias, *self._settings, "none", [], ""
         )
         return output

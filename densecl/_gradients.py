@@ -1,6 +1,7 @@
 """Sums of per-image gradients, in memory that does not grow with the number of images."""
 
 import contextlib
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -13,10 +14,12 @@ from ._inputs import Inputs
 from ._kernels import zeros_like
 from ._losses import check_target
 from ._network import Network
+from ._record import Record
 from ._tensors import spread, widened
 
 Objective = Callable[[Tensor, Tensor | None], Tensor]
 VECTORISED_BYTES = 2**30  # what the gradients of one vectorised pass may take
+WEIGHTS_A_PIXEL = 100
 
 
 class ImageGradients(contextlib.ExitStack):
@@ -27,7 +30,8 @@ class ImageGradients(contextlib.ExitStack):
         self._network, self._head = network, head
         self._parameters = {name: value for name, value in parameters.items() if value.is_floating_point()}
         self._totals: dict[str, Tensor] = {}
-        self._images = 0
+        self._images = self._weights_in_use = 0
+        self._may_reorder = network.device.type == "cpu"
         self._moments = torch.zeros(2, dtype=torch.float64)  # the sums of each output's mean and mean square
         self._per_pass = VECTORISED_BYTES // max(1, sum(4 * value.numel() for value in parameters.values()))
 
@@ -51,28 +55,23 @@ class ImageGradients(contextlib.ExitStack):
             rows = slice(start, start + (self._per_pass if many else 1))
             try:
                 if many:
-                    gradients, logits = self._many(objective, inputs.rows(rows), _rows(target, rows))
+                    self._many(objective, power, inputs.rows(rows), _rows(target, rows))
                 else:
-                    gradients, logits = self._one(objective, inputs.rows(rows), target, rows)
-            except RuntimeError as error:
-                if not many:
-                    raise
-                self._per_pass = self._per_pass // 2 if isinstance(error, torch.OutOfMemoryError) else 1
+                    self._one(objective, power, inputs.rows(rows), target, rows)
+            except _CannotVectorise as error:
+                self._per_pass = self._per_pass // 2 if isinstance(error.__cause__, torch.OutOfMemoryError) else 1
                 continue
-            self._accumulate(gradients, logits, power)
             start = rows.stop
 
     def means(self) -> dict[str, Tensor]:
-        return {name: total.div_(self._images) for name, total in self._totals.items()}
+        return {name: self._totals[name].div_(self._images) for name in self._parameters if name in self._totals}
 
     def spread(self) -> float:
         mean, square = self._moments / self._images
         return float(spread((square - mean**2).clamp_min(0), mean))
 
-    def _one(
-        self, objective: Objective, image: Inputs, targets: Tensor | None, rows: slice
-    ) -> tuple[dict[str, Tensor], Tensor]:
-        record = self._network.run(image)
+    def _one(self, objective: Objective, power: int, image: Inputs, targets: Tensor | None, rows: slice) -> None:
+        record = self._run(image)
         if self._head.name not in record.raw_logits:
             for module in self._network.ancestors([self._head.name]):
                 module.training = True  # the caller's `evaluating` puts the flag back
@@ -84,10 +83,29 @@ class ImageGradients(contextlib.ExitStack):
             raise DenseCLError(f"The output of head {self._head.name!r} is detached from the model's weights.")
         value = objective(logits, _rows(targets, rows))
         gradients = torch.autograd.grad(value, list(self._parameters.values()), allow_unused=True)
-        found = zip(self._parameters, gradients, strict=True)
-        return {name: gradient.to_dense()[None] for name, gradient in found if gradient is not None}, logits
+        found = {
+            name: each.to_dense() for name, each in zip(self._parameters, gradients, strict=True) if each is not None
+        }
+        for name in found.keys() - self._totals.keys():
+            self._totals[name] = zeros_like(self._parameters[name])
+            self._weights_in_use += self._totals[name].numel()
+        totals, slopes = [self._totals[name] for name in found], list(found.values())
+        if found and power == 2:
+            torch._foreach_addcmul_(totals, slopes, slopes)
+        elif found:
+            torch._foreach_add_(totals, torch._foreach_abs(slopes))
+        self._count(logits)
 
-    def _many(self, objective: Objective, images: Inputs, targets: Tensor | None) -> tuple[dict[str, Tensor], Tensor]:
+    def _run(self, image: Inputs) -> Record:
+        """On a CPU, channels-last saves time for each pixel and costs time for each weight in use."""
+        if self._may_reorder and 0 < self._weights_in_use < WEIGHTS_A_PIXEL * math.prod(image.shape[2:]):
+            try:
+                return self._network.run(image.map(_channels_last))
+            except RuntimeError:  # .view(), for one, needs the usual layout
+                self._may_reorder = False
+        return self._network.run(image)
+
+    def _many(self, objective: Objective, power: int, images: Inputs, targets: Tensor | None) -> None:
         head, network = self._head.name, self._network
 
         def value(weights: dict[str, Tensor], row: Tensor) -> tuple[Tensor, Tensor]:
@@ -98,22 +116,24 @@ class ImageGradients(contextlib.ExitStack):
         weights = {name: self._parameters[name].detach() for name in self._totals}
         rows = torch.arange(images.count, device=network.device)[:, None]
         per_image = torch.vmap(torch.func.grad(value, has_aux=True), in_dims=(None, 0), randomness="different")
-        with torch.no_grad():
-            result: tuple[dict[str, Tensor], Tensor] = per_image(weights, rows)
-        return result
+        try:
+            with torch.no_grad():
+                gradients, logits = per_image(weights, rows)
+        except RuntimeError as error:
+            raise _CannotVectorise from error
+        for name, slopes in gradients.items():
+            self._totals[name] += widened(slopes).abs().pow_(power).sum(0)
+        self._count(logits)
 
-    @torch.no_grad()
-    def _accumulate(self, gradients: dict[str, Tensor], logits: Tensor, power: int) -> None:
-        for name, per_image in gradients.items():
-            if name not in self._totals:
-                self._totals[name] = zeros_like(self._parameters[name])
-            if len(per_image) == 1 and power == 2:
-                self._totals[name].addcmul_(per_image[0], per_image[0])
-            else:
-                self._totals[name] += widened(per_image).abs().pow_(power).sum(0)
-        variance, mean = (each.cpu().double() for each in torch.var_mean(logits, correction=0))
-        self._moments += torch.stack([mean, variance + mean**2]) * len(logits)
+    def _count(self, logits: Tensor) -> None:
         self._images += len(logits)
+        if self._head.kind == "regression":
+            values = logits.detach().cpu().double()
+            self._moments += torch.stack([values.mean(), values.square().mean()]) * len(logits)
+
+
+class _CannotVectorise(Exception):
+    """vmap met data-dependent control flow, or ran out of memory."""
 
 
 class _Runner(nn.Module):
@@ -125,6 +145,10 @@ class _Runner(nn.Module):
 
     def forward(self, inputs: Inputs, head: str) -> Tensor:
         return self.network.run(inputs).logits(head)
+
+
+def _channels_last(tensor: Tensor) -> Tensor:
+    return tensor.clone(memory_format=torch.channels_last if tensor.ndim == 4 else torch.preserve_format)
 
 
 def _rows(target: Tensor | None, rows: Any) -> Tensor | None:

@@ -14,7 +14,7 @@ from ._network import Network
 from ._record import Outputs
 from ._sharing import FrozenCall, Reuse
 
-CHUNK_PIXELS = 2**18  # on a CPU, more at once only pushes the activations out of the cache
+CHUNK_PIXELS = 2**17  # on a CPU, more at once only pushes the activations out of the cache
 
 
 class _Variant:

@@ -10,7 +10,7 @@ from torch import Tensor
 from ._errors import DenseCLError, unknown
 from ._fused import Plan, fused_penalty
 from ._hooks import eager
-from ._kernels import Term, portable, zeros_like
+from ._kernels import Term, empty_like, portable, zeros_like
 from ._tensors import corner, snapshot, sum_dtype
 
 Named = Mapping[str, Tensor]
@@ -165,7 +165,7 @@ def _matches(state: Tensor, weight: Tensor) -> bool:
 def _like(values: Tensor, weight: Tensor) -> Tensor:
     """A copy of `values` laid out like `weight`, and filled up with zeros if that is larger."""
     with torch.inference_mode(False):
-        state = zeros_like(weight)
+        state = empty_like(weight, sum_dtype(weight.dtype)) if values.shape == weight.shape else zeros_like(weight)
         state[corner(values)] = values.detach()
     return state
 

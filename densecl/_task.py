@@ -21,7 +21,7 @@ class Task:
     Attributes:
         head: The head that it trained.
         parameters: What is to be protected: the shared parameters and those of old heads, this one included.
-        spread: The standard deviation of the head's output over the images of the last `mean_gradient`.
+        spread: The standard deviation of a regression head's output over the images of the last `mean_gradient`.
     """
 
     def __init__(self, network: Network, head: HeadInfo, batches: Batches | None) -> None:

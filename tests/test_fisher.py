@@ -11,7 +11,7 @@ from torch import nn
 import densecl
 from densecl import Head
 from densecl_plugins.ewc import EWC
-from tiny import HEADS, Net, assert_near, images, masks
+from tiny import HEADS, Net, Viewing, assert_near, images, masks
 
 
 def squared_gradient(model, value):
@@ -70,10 +70,10 @@ def test_pixel_fisher_converges_on_the_true_fisher(kind, method, repeats, tolera
         assert_near(cl.regularizers["ewc"].importance[name], values, tolerance)
 
 
-@pytest.mark.parametrize("method", [EWC, Vectorised])
+@pytest.mark.parametrize(("method", "kind"), [(EWC, Net), (EWC, Viewing), (Vectorised, Net)])
 @pytest.mark.parametrize("size", [1, 4, 7])
-def test_empirical_fisher_is_per_image_at_any_batch_size(size, method, device):
-    model, x, y = Net().double().eval(), images(9, dtype=torch.float64), masks(9)
+def test_empirical_fisher_is_per_image_at_any_batch_size(size, method, kind, device):
+    model, x, y = kind().double().eval(), images(9, dtype=torch.float64), masks(9)
     y[2, :3] = y[5] = 255
     wanted = {}
     for index in (0, 1, 2, 3, 4, 6, 7, 8):  # image 5 has no gradient

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import densecl
-from tiny import HEADS, Net, consolidated, disturb, images, kl, observable
+from tiny import HEADS, Net, Viewing, consolidated, disturb, images, kl, observable
 
 
 def operations(call):
@@ -46,12 +46,6 @@ class Rereading(Net):
         return self.head(self.body[1](raw) + raw)
 
 
-class Viewing(Net):
-    def forward(self, x):
-        features = self.body(x)
-        return self.head(features.view(len(x), -1).view(features.shape))
-
-
 class Centring(Net):
     def forward(self, x):
         return super().forward(x - x.mean(0))
@@ -69,6 +63,19 @@ def test_large_batches_are_split_unless_that_changes_the_result():
     x = images(3, 400, 400)
     assert check(Net(), x)["conv"] == 6
     assert check(Centring(), x)["conv"] == 2
+
+
+def test_inputs_of_changing_shapes():
+    model = Net()
+    torch.optim.swa_utils.update_bn([images() + 1], model)
+    original, cl = copy.deepcopy(model).eval(), consolidated(["distill"], model)
+    disturb(cl, 0.3)
+    for count in (4, 1, 4, 2, 2, 2, 2, 2):
+        x = images(count, 3 + count)
+        wanted = kl(cl(x)["old"], original(x)).mean().item()
+        counted = operations(cl.penalty)
+        assert cl.terms["distill"].item() == pytest.approx(wanted, rel=1e-4)
+    assert counted["batch_norm"] == 0
 
 
 def test_one_pass_serves_all_heads_and_regularizers_and_stops_at_the_scores():

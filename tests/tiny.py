@@ -24,6 +24,14 @@ class Net(nn.Module):
         return self.head(self.body(x))
 
 
+class Viewing(Net):
+    """Fails on channels-last input."""
+
+    def forward(self, x):
+        features = self.body(x)
+        return self.head(features.view(len(x), -1).view(features.shape))
+
+
 def images(count=4, height=6, width=5, dtype=torch.float32):
     return torch.randn(count, 3, height, width, dtype=dtype)
 

@@ -60,5 +60,7 @@ def _residual(head: densecl.HeadInfo, logits: Tensor) -> Tensor:
         probabilities = logits.sigmoid()
         return probabilities - (torch.rand_like(logits) < probabilities).to(logits.dtype)
     probabilities = logits.softmax(1)
-    labels = (probabilities.cumsum(1)[:, :-1] < torch.rand_like(logits[:, :1])).sum(1, keepdim=True)
-    return probabilities.scatter_add(1, labels, torch.full_like(logits[:, :1], -1))
+    # The label is the number of classes whose running sum falls short of a uniform draw. In place, for speed.
+    short = probabilities.cumsum(1).sub_(torch.rand_like(logits[:, :1])).floor_()  # −1 or 0
+    labels = short.sum(1, keepdim=True).neg().long().clamp(0, logits.shape[1] - 1)
+    return probabilities.scatter_add_(1, labels, torch.full_like(logits[:, :1], -1))
