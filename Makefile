@@ -1,27 +1,28 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-INSTALLED := $(VENV)/.installed
 
-.PHONY: install demo test lint speed
+.PHONY: demo test lint speed
 
-install: $(INSTALLED)
-
-$(INSTALLED): pyproject.toml
-	$(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --quiet --editable ".[dev,avalanche]"
-	touch $@
-
-demo: install
+demo: $(VENV)/.installed
 	$(BIN)/densecl demo
 
-test: install
+test: $(VENV)/.installed-dev
 	$(BIN)/python -m pytest
 
-lint: install
+lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-speed: install
+speed: $(VENV)/.installed-dev
 	$(BIN)/densecl speed
+
+$(VENV)/.installed: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --editable .
+	touch $@
+
+$(VENV)/.installed-dev: $(VENV)/.installed
+	$(BIN)/python -m pip install --quiet --editable ".[dev,avalanche]"
+	touch $@

@@ -10,10 +10,10 @@ from torch import nn
 from ._errors import DenseCLError, check_number
 from ._heads import Head, HeadInfo, HeadLayout, Kind
 from ._hooks import plain_copy
-from ._layout import count_channels, infer_layout
+from ._layout import count_channels, infer_layout, without_activation
 from ._network import Network, find_module
 from ._registry import registry
-from ._surgery import Replacements, drop_activation, new_head, resize_head
+from ._surgery import Replacements, new_head, resize_head
 from ._tensors import digest
 
 HeadSpec = str | nn.Module | Head
@@ -60,8 +60,7 @@ def _layout(module: nn.Module, name: str, output: str | int | None) -> HeadLayou
 def _usual_kind(module: nn.Module, layout: HeadLayout) -> Kind:
     if layout.activation == "sigmoid" and count_channels(module, layout) != 1:
         return "multilabel"
-    linear = layout.layers and isinstance(module.get_submodule(layout.layers[0]), nn.Linear)
-    return "classification" if linear else "segmentation"
+    return "classification" if layout.channels_last else "segmentation"
 
 
 def _check_name(name: object) -> None:
@@ -74,12 +73,13 @@ def add_head(
     name: str,
     channels: int,
     *,
+    kind: Kind | None,
     like: str | None,
     copy: bool,
     module: nn.Module | None,
     **settings: Any,
 ) -> None:
-    """`settings` are the head's kind, ignore_index and background."""
+    """`settings` are the head's ignore_index and background."""
     _check_name(name)
     if name in network.heads:
         raise DenseCLError(f"There is a head named {name!r} already. Choose another name, or use add_classes.")
@@ -101,7 +101,7 @@ def add_head(
         origin, size, module = "copy", template.channels, plain_copy(source).requires_grad_()
     else:
         origin, size, module = "new", channels, new_head(source, template, int(channels))
-        drop_activation(module, template.layout)
+        module = without_activation(module, template.name, template.output)
     if size not in (None, channels):
         raise DenseCLError(f"Head {name!r} is to have {channels} channels, but its module has {size}.")
     output = None if origin == "module" else template.output
@@ -109,6 +109,7 @@ def add_head(
         name,
         template.path,
         _layout(module, name, output),
+        kind or (template.kind if copy or template.kind == "classification" else "segmentation"),
         channels=int(channels),
         output=output,
         origin=origin,  # type: ignore[arg-type]

@@ -4,7 +4,7 @@ import collections
 import copy
 import functools
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -17,6 +17,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from ._hooks import Handles, Hook
 
 CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
+Result = TypeVar("Result")
 
 
 class _Readers(TorchFunctionMode):
@@ -37,8 +38,11 @@ class _Readers(TorchFunctionMode):
         return result
 
 
-def foldable_pairs(root: nn.Module, run: Callable[[], object]) -> dict[str, str]:
-    """Convolutions whose output, during `run`, only one batch normalisation reads, with that layer. By path."""
+def foldable_pairs(root: nn.Module, run: Callable[[], Result]) -> tuple[dict[str, str], Result]:
+    """Convolutions whose output, during `run`, only one batch normalisation reads, with that layer, by path.
+
+    Also gives what `run` returned.
+    """
     readers, handles = _Readers(), Handles()
     calls: collections.Counter[nn.Module] = collections.Counter()
     pairs: dict[nn.Module, nn.Module] = {}
@@ -60,14 +64,14 @@ def foldable_pairs(root: nn.Module, run: Callable[[], object]) -> dict[str, str]
             handles.before(module, before_norm)
     try:
         with readers:
-            run()
+            result = run()
     finally:
         handles.clear()
     return {
         paths[convolution]: paths[norm]
         for convolution, norm in pairs.items()
         if calls[convolution] == calls[norm] == readers.reads[convolution] == 1
-    }
+    }, result
 
 
 def speed_up(root: nn.Module, pairs: dict[str, str], untouched: Iterable[nn.Module], *, pack: bool) -> None:
@@ -152,10 +156,11 @@ class _Packed:
             weight, self._bias = _folded(self._convolution, self._norm)
             self._weight = torch.ops.mkldnn._reorder_convolution_weight(weight, *self._settings, shape)
             self._shape = shape
-        if shape != self._shape:
-            output: Tensor = self._convolution.forward(images)
-            return output if self._norm is None else _BatchNorm.forward(self._norm, output)
-        output = torch.ops.mkldnn._convolution_pointwise(
-            images, self._weight, self._bias, *self._settings, "none", [], ""
-        )
+        output: Tensor
+        if shape == self._shape:
+            packed = (self._weight, self._bias, *self._settings)
+            output = torch.ops.mkldnn._convolution_pointwise(images, *packed, "none", [], "")
+        else:
+            output = self._convolution.forward(images)
+            output = output if self._norm is None else _BatchNorm.forward(self._norm, output)
         return output

@@ -39,10 +39,7 @@ class _Group:
 
     def accumulate(self, scale: Tensor) -> None:
         before = [weight.grad for weight in self.parameters]
-        usable = [
-            grad if grad is not None and not grad.is_sparse and (grad.stride(), grad.dtype) == layout else None
-            for grad, layout in zip(before, self.layouts, strict=True)
-        ]
+        usable = [grad if _laid_out(grad, layout) else None for grad, layout in zip(before, self.layouts, strict=True)]
         for weight, grad, output in zip(self.parameters, before, self.gradients(scale, usable), strict=True):
             if grad is None:
                 weight.grad = output
@@ -50,6 +47,15 @@ class _Group:
                 weight.grad = output.add_(grad)
             elif grad is not output:
                 grad.add_(output)
+
+
+def _laid_out(grad: Tensor | None, layout: tuple[tuple[int, ...], torch.dtype]) -> bool:
+    strides, dtype = layout
+    if grad is None or grad.is_sparse or grad.dtype != dtype:
+        return False
+    # A dimension of size 1, as in a 1×1 convolution, may have any stride.
+    found = grad.stride()
+    return found == strides or all(size == 1 or a == b for size, a, b in zip(grad.shape, found, strides, strict=True))
 
 
 class Plan:

@@ -44,6 +44,7 @@ class HeadLayout:
         mixers: Later layers whose inputs are the output channels too, such as a learned upsampling.
         scores: The submodule whose output only fixed upsampling and an activation still follow.
         activation: "none", "softmax" or "sigmoid"; "unknown" if it can only be seen at run time.
+        channels_last: Whether the channels are the output's last dimension, as after a linear layer.
         initialise: Gives a new copy its starting weights, after torch's default initialisation.
         root: The part of the named module that is the head, if the rest is shared between tasks.
     """
@@ -52,6 +53,7 @@ class HeadLayout:
     mixers: tuple[str, ...] = ()
     scores: str | None = None
     activation: Literal["none", "softmax", "sigmoid", "unknown"] = "none"
+    channels_last: bool = False
     initialise: Callable[[nn.Module], None] | None = None
     root: str = ""
 

@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+import sys
 import weakref
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -17,6 +18,13 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 def eager(function: Function) -> Function:
     """Keep `torch.compile` out of `function`, without importing the compiler now."""
     return torch._disable_dynamo(function)  # type: ignore[return-value]
+
+
+def recompile() -> None:
+    """Make `torch.compile` trace again. It does not notice hooks that were added after a module first ran."""
+    compiler = sys.modules.get("torch._dynamo.convert_frame")
+    if compiler and compiler.input_codes.seen:  # resetting is slow, even when nothing was compiled
+        torch.compiler.reset()
 
 
 class Hook:

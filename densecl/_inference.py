@@ -11,7 +11,7 @@ from ._folding import foldable_pairs, speed_up
 from ._hooks import skeleton
 from ._inputs import Inputs
 from ._network import Network
-from ._record import Outputs
+from ._record import Outputs, Record
 from ._sharing import FrozenCall, Reuse
 
 CHUNK_PIXELS = 2**17  # on a CPU, more at once only pushes the activations out of the cache
@@ -24,8 +24,12 @@ class _Variant:
         self.network, self.stop_after, self.chunked = network, stop_after, chunked
         self.calls: dict[str, FrozenCall] = {}
 
+    def step(self, inputs: Inputs) -> int:
+        """The images to take at once."""
+        return max(1, CHUNK_PIXELS // math.prod(inputs.shape[2:])) if self.chunked else inputs.count
+
     def __call__(self, inputs: Inputs, calls: dict[str, FrozenCall]) -> Outputs:
-        step = max(1, CHUNK_PIXELS // math.prod(inputs.shape[2:])) if self.chunked else inputs.count
+        step = self.step(inputs)
         if step >= inputs.count:
             return self._whole(inputs, calls)
         chunks = [slice(start, start + step) for start in range(0, inputs.count, step)]
@@ -46,41 +50,49 @@ class _Variant:
 class Inference:
     """Tries the quickest variants first, and keeps the first that agrees with the plain teacher."""
 
-    def __init__(self, plain: Network, example: Inputs, shared: frozenset[str]) -> None:
-        self._plain = _Variant(plain, _wake(plain, example))
-        self._variants = _candidates(self._plain, example, shared)
+    def __init__(self, network: Network, example: Inputs, shared: frozenset[str]) -> None:
+        pairs, record = _survey(network, example)
+        self._plain = _Variant(network, record.captures)
+        self._reference: Outputs | None = record.outputs  # of `example`, which is the first call's input
+        self._variants = _candidates(self._plain, pairs, shared)
         self._variant = next(self._variants)
         self._checked: set[bool] = set()
 
     def __call__(self, inputs: Inputs, calls: dict[str, FrozenCall]) -> Outputs:
-        several = inputs.count > 1  # one image does not show whether a batch can be split
+        reference, self._reference = self._reference, None
         while self._variant is not self._plain:
+            split = self._variant.step(inputs) < inputs.count
             try:
                 outputs = self._variant(inputs, calls)
-                if several in self._checked or _agree(outputs, self._plain(inputs, {})):
-                    self._checked |= {several, False}
-                    return outputs
             except torch.OutOfMemoryError:
                 raise
             except (RuntimeError, TypeError):  # .view() of a channels-last tensor, for one
-                self._plain(inputs, {})  # raises if the input is to blame
+                outputs = None
+            if outputs and split in self._checked:
+                return outputs
+            reference = reference or self._plain(inputs, {})  # raises if the input is to blame
+            if outputs and _agree(outputs, reference):
+                self._checked |= {split, False}
+                return outputs
             self._variant, self._checked = next(self._variants), set()
-        return self._plain(inputs, {})
+        return reference or self._plain(inputs, {})
 
 
-def _wake(plain: Network, example: Inputs) -> int:
-    """Make heads that run only in training run in the teacher. Gives the number of outputs in a pass."""
-    record = plain.run(example.map(Tensor.clone))
-    if asleep := [name for name in plain.heads if name not in record.outputs.scores]:
-        for module in plain.ancestors(asleep):
-            module.training = True
-        record = plain.run(example.map(Tensor.clone))
-    return record.captures
+def _survey(network: Network, example: Inputs) -> tuple[dict[str, str], Record]:
+    """A plain pass, and what can be folded in it. Heads that run only in training are made to run."""
+
+    def run() -> Record:
+        return network.run(example.map(Tensor.clone))
+
+    pairs, record = foldable_pairs(network.root, run)
+    asleep = [name for name in network.heads if name not in record.outputs.scores]
+    for module in network.ancestors(asleep):
+        module.training = True
+    return foldable_pairs(network.root, run) if asleep else (pairs, record)
 
 
-def _candidates(plain: _Variant, example: Inputs, shared: frozenset[str]) -> Iterator[_Variant]:
+def _candidates(plain: _Variant, pairs: dict[str, str], shared: frozenset[str]) -> Iterator[_Variant]:
     source = plain.network
-    pairs = foldable_pairs(source.root, lambda: plain(example, {}))
     on_cpu = source.device.type == "cpu" and not torch.is_autocast_enabled("cpu")
     for reused in dict.fromkeys([shared, frozenset()]):
         for pack in dict.fromkeys([on_cpu, False]):

@@ -32,7 +32,8 @@ def evaluating(root: nn.Module) -> Iterator[None]:
         for name, buffer in module.named_buffers(recurse=False)
     ]
     try:
-        root.eval()
+        for module, _ in flags:
+            module.training = False  # not eval(), which some layers override to change their weights
         with private_randomness(parameter.device for parameter in root.parameters()):
             yield
     finally:

@@ -1,6 +1,7 @@
 """Reading a head's structure from a symbolic trace, for heads that no adapter knows."""
 
 import dataclasses
+import itertools
 import warnings
 from collections.abc import Iterator
 from typing import Any, Literal
@@ -16,10 +17,11 @@ from ._outputs import select_output
 SCORE_LAYERS = (nn.Linear, nn.modules.conv._ConvNd)
 FIXED = {"identity", "interpolate", "upsample", "upsamplingbilinear2d", "upsamplingnearest2d"}
 FIXED |= {"contiguous", "float"}
+ACTIVATIONS = SOFTMAXES | SIGMOIDS | {"relu", "relu_", "relu6", "leaky_relu", "leakyrelu", "elu", "gelu", "silu"}
+ACTIVATIONS |= {"softplus", "tanh", "exp", "abs", "clamp", "clamp_min", "hardtanh"}
 # Operations without weights that keep channels apart, so that the layer before them decides the channels.
-CHANNELWISE = {"relu", "relu_", "relu6", "leaky_relu", "leakyrelu", "elu", "gelu", "silu", "softplus", "tanh"}
-CHANNELWISE |= {"exp", "abs", "clamp", "clamp_min", "hardtanh", "dropout", "dropout2d", "squeeze", "flatten"}
-CHANNELWISE |= {"adaptiveavgpool2d", "adaptive_avg_pool2d", "adaptivemaxpool2d", "add", "sub", "mul", "truediv"}
+CHANNELWISE = ACTIVATIONS | {"dropout", "dropout2d", "squeeze", "flatten", "add", "sub", "mul", "truediv"}
+CHANNELWISE |= {"adaptiveavgpool2d", "adaptive_avg_pool2d", "adaptivemaxpool2d"}
 
 
 class HeadTracer(fx.Tracer):
@@ -64,7 +66,7 @@ def unbranched(node: Any, root: nn.Module) -> Iterator[tuple[fx.Node, str]]:
 
 def infer_layout(head: nn.Module, name: str, output: str | int | None) -> HeadLayout:
     if isinstance(head, SCORE_LAYERS):
-        return HeadLayout(layers=("",), scores="")
+        return HeadLayout(layers=("",), scores="", channels_last=isinstance(head, nn.Linear))
     head = skeleton(head).eval()
     graph = HeadTracer().try_trace(head)
     if graph is None:
@@ -77,7 +79,8 @@ def infer_layout(head: nn.Module, name: str, output: str | int | None) -> HeadLa
             if calls.count(node.target) > 1:
                 break
             layer = str(node.target)
-            return HeadLayout(layers=(layer,), scores=layer if fixed else None, activation=activation)
+            linear = isinstance(head.get_submodule(layer), nn.Linear)
+            return HeadLayout((layer,), scores=layer if fixed else None, activation=activation, channels_last=linear)
         if step in SOFTMAXES or step in SIGMOIDS:
             activation = "softmax" if step in SOFTMAXES else "sigmoid"
         elif step in CHANNELWISE:
@@ -85,6 +88,27 @@ def infer_layout(head: nn.Module, name: str, output: str | int | None) -> HeadLa
         elif step not in FIXED:
             break
     return HeadLayout(activation="unknown" if activation == "none" else activation)
+
+
+def without_activation(head: nn.Module, name: str, output: str | int | None) -> nn.Module:
+    """`head`, which may be changed, without the activations that follow its last layer."""
+    graph = None if isinstance(head, SCORE_LAYERS) else HeadTracer().try_trace(skeleton(head).eval())
+    if graph is None:
+        return head
+    tail = unbranched(select_output(graph.output_node().args[0], name, output), head)
+    after_last_layer = itertools.takewhile(lambda each: each[1] in CHANNELWISE | FIXED, tail)
+    found = [node for node, step in after_last_layer if step in ACTIVATIONS]
+    calls = [node.target for node in graph.nodes if node.op == "call_module"]
+    if all(node.op == "call_module" and calls.count(node.target) == 1 for node in found):
+        for node in found:
+            head.set_submodule(str(node.target), nn.Identity())
+        return head
+    for node in found:  # a function call can only be removed from a trace
+        node.replace_all_uses_with(node.all_input_nodes[0])
+        graph.erase_node(node)
+    plain = fx.Graph()  # a new one, since a traced graph pickles its tracer
+    plain.output(plain.graph_copy(graph, {}))
+    return fx.GraphModule(head, plain, type(head).__name__)
 
 
 def count_channels(head: nn.Module, layout: HeadLayout) -> int | None:

@@ -18,7 +18,7 @@ from ._export import export_head
 from ._files import Location
 from ._forward import Forward
 from ._heads import VOID, HeadInfo, Kind
-from ._hooks import eager
+from ._hooks import eager, recompile
 from ._isolation import private_randomness
 from ._losses import check_target, supervised_loss
 from ._methods import Methods
@@ -44,7 +44,7 @@ class Learner(nn.Module):
     def __init__(self, network: Network, regularizers: Methods, *, norm: str, balance: float | None) -> None:
         super().__init__()
         self.model, self.added = network.model, network.added
-        self.training = network.model.training
+        self.training = self.added.training = network.model.training
         self.regularizers = regularizers
         self.balance = balance
         self.terms: dict[str, Tensor] = {}
@@ -54,6 +54,7 @@ class Learner(nn.Module):
         self._teacher: Teacher | None = None
         self._current = next(iter(network.heads)) if len(network.heads) == 1 else None
         self._started = False
+        recompile()
 
     @property
     def heads(self) -> Mapping[str, HeadInfo]:
@@ -148,7 +149,7 @@ class Learner(nn.Module):
         self,
         name: str,
         channels: int,
-        kind: Kind = "segmentation",
+        kind: Kind | None = None,
         like: str | None = None,
         *,
         copy: bool = False,
@@ -159,13 +160,14 @@ class Learner(nn.Module):
         """Add a head that is fed the same inputs as the head `like`, and make it the current one.
 
         It is shaped like that head, with new weights and no final activation. With `copy` it is an exact copy
-        instead, and with `module` your own.
+        instead, and with `module` your own. `kind` is "segmentation" unless it is a copy or beside a classifier.
         """
         self._network.recorder.check_owner()
         settings = {"kind": kind, "ignore_index": ignore_index, "background": background}
         _editing.add_head(self._network, name, channels, like=like, copy=copy, module=module, **settings)
         self._current = name
         self._optimizers.update({})
+        recompile()
 
     def add_classes(self, head: str, count: int) -> None:
         """Give a head `count` more channels after its old ones, and make it the current one."""
@@ -250,6 +252,7 @@ class Learner(nn.Module):
         network.recorder.refresh()
         if teacher:
             teacher.watch(network)
+        recompile()
 
     @eager
     def _begin_step(self) -> None:

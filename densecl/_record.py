@@ -34,7 +34,7 @@ class Record:
     grad_enabled: bool
     training: bool
     autocast: torch.dtype | None
-    weights_version: int
+    weights_version: int = 0
     outputs: Outputs = field(default_factory=Outputs)
     returned: dict[str, Tensor] = field(default_factory=dict)
     raw_logits: dict[str, Tensor] = field(default_factory=dict)

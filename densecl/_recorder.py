@@ -47,6 +47,7 @@ class Recorder:
         self.current: Record | None = None
         self._handles = Handles()
         self._watches: dict[str, ActivationWatch] = {}
+        self._watching: set[str] = set()
         self._aside: list[Record] | None = None
         self._stop_after: int | None = None
         self._synchroniser = Synchroniser()
@@ -85,8 +86,7 @@ class Recorder:
     def _unseen(self) -> DenseCLError:
         return DenseCLError(
             f"No forward pass with gradients {'on' if torch.is_grad_enabled() else 'off'} has been seen since "
-            "the weights last changed. Call cl(x) or model(x) first. Hooks do not see model.forward(x), "
-            "nor a model that was compiled and run before it was wrapped."
+            "the weights last changed. Call cl(x) or model(x) first. Hooks do not see model.forward(x)."
         )
 
     def refresh(self) -> None:
@@ -145,16 +145,18 @@ class Recorder:
             grad_enabled=torch.is_grad_enabled(),
             training=model.training,
             autocast=torch.get_autocast_dtype(device) if autocast else None,
-            weights_version=self.table.version(),
         )
         if self._aside is None:
             self.last.pop(self.current.grad_enabled, None)
             self._synchroniser.cover(self.added)
+            if self.added.training != model.training:  # model.train() and model.eval() do not know of them
+                self.added.train(model.training)
         else:
             self._aside.append(self.current)
 
     def _end(self, *_: Any) -> None:
         if self.current and self._aside is None:
+            self.current.weights_version = self.table.version()
             self.last[self.current.grad_enabled] = self.current
         self.current = None
 
@@ -173,10 +175,12 @@ class Recorder:
 
     def _start_watch(self, name: str, *_: Any) -> None:
         self._watches[name] = ActivationWatch().__enter__()
+        self._watching.add(name)
 
     def _stop_watch(self, name: str, *_: Any) -> None:
-        if watch := self._watches.get(name):
-            watch.__exit__(None, None, None)
+        if name in self._watching:  # not if an earlier hook raised
+            self._watching.remove(name)
+            self._watches[name].__exit__(None, None, None)
 
     def _recording(self, what: str) -> Record | None:
         if self.current is None:
@@ -205,7 +209,8 @@ class Recorder:
             output, logits = kept, kept if logits is output else logits
         logits = _with_channels(logits, head, record.inputs)
         head.check_channels(logits.shape[1])
-        record.returned[name] = logits if head.kind == "classification" and not watch else output
+        shaped = _with_channels(output, head, record.inputs)
+        record.returned[name] = output if shaped.ndim > output.ndim else shaped  # a squeezed output stays so
         record.raw_logits[name], record.versions[name] = logits, version(logits)
         if not self._taps_scores(head):
             record.outputs.scores[name] = logits.clone() if self.keeps_inputs else logits
@@ -228,9 +233,11 @@ def _in_custom_function() -> bool:
 
 
 def _with_channels(scores: Tensor, head: HeadInfo, inputs: Inputs) -> Tensor:
-    """Scores as (N, C) or (N, C, ...), also from heads that squeeze their one channel or keep a 1×1 map."""
-    if head.kind == "classification" and scores.ndim > 2:
-        return scores.flatten(2).mean(2)
+    """Scores as (N, C) or (N, C, ...), also from heads that put channels last, squeeze them or keep a 1×1 map."""
+    if head.layout.channels_last and scores.ndim > 2 and scores.shape[-1] == head.channels:
+        return scores.movedim(-1, 1)
+    if head.kind == "classification" and scores.ndim > 2 and scores.shape[2:].numel() == 1:
+        return scores.flatten(1)
     squeezed = scores.ndim == 1 or (scores.ndim > 2 and scores.ndim == len(inputs.shape) - 1)
     return scores.unsqueeze(1) if squeezed and head.channels in (1, None) else scores
 

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple, TypeVar
 
 import pluggy
+import torch
 
 from ._errors import DenseCLError, PluginError, check_choice, unknown
 from ._hookspecs import Providers, hookimpl
@@ -46,7 +47,7 @@ class Manager(pluggy.PluginManager):
                 continue
             try:
                 result = implementation.function(*(arguments[key] for key in implementation.argnames))
-            except PluginError:
+            except (PluginError, torch.OutOfMemoryError):  # training frameworks catch the second by its type
                 raise
             except Exception as error:
                 cause = str(error) if isinstance(error, DenseCLError) else f"{type(error).__name__}: {error}"

@@ -4,12 +4,11 @@ import torch
 from torch import nn
 
 from ._errors import DenseCLError
-from ._heads import HeadInfo, HeadLayout
+from ._heads import HeadInfo
 from ._hooks import plain_copy
 from ._layout import count_channels
 from ._tensors import corner
 
-ACTIVATIONS = (nn.Softmax, nn.Softmax2d, nn.LogSoftmax, nn.Sigmoid)
 Replacements = dict[nn.Parameter, nn.Parameter]
 
 
@@ -27,16 +26,6 @@ def new_head(template: nn.Module, head: HeadInfo, channels: int) -> nn.Module:
     if head.layout.initialise:
         head.layout.initialise(module)
     return module.requires_grad_()
-
-
-def drop_activation(module: nn.Module, layout: HeadLayout) -> None:
-    """Remove the activation layers that follow the scores, so that a new head returns raw values."""
-    parts = list(module.named_modules())
-    last = max(index for index, (path, _) in enumerate(parts) if path in layout.layers)
-    for path, part in parts[last + 1 :]:
-        if isinstance(part, ACTIVATIONS) or type(part).__name__ == "Activation":
-            module.set_submodule(path, nn.Identity())
-            return
 
 
 @torch.no_grad()

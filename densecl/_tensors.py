@@ -1,5 +1,6 @@
 """Small tensor helpers."""
 
+import contextlib
 from collections.abc import Iterable
 
 import torch
@@ -23,9 +24,9 @@ def version(tensor: Tensor) -> int:
 
 def snapshot(tensor: Tensor) -> Tensor:
     """A copy that keeps today's values. A frozen parameter's shares its memory until either is written."""
-    frozen = isinstance(tensor, torch.nn.Parameter) and not tensor.requires_grad
-    if frozen and tensor.untyped_storage().resizable():  # torch cannot share memory it does not own
-        return torch._lazy_clone(tensor.detach())
+    if isinstance(tensor, torch.nn.Parameter) and not tensor.requires_grad:
+        with contextlib.suppress(RuntimeError):  # torch cannot share memory that it does not own
+            return torch._lazy_clone(tensor.detach())
     return tensor.detach().clone()
 
 

@@ -135,13 +135,60 @@ def test_a_final_activation_gives_the_same_result_as_logits(make_head, kind, cha
     torch.testing.assert_close(*results)
 
 
-def test_a_new_head_has_no_activation_and_a_copy_keeps_it():
-    cl = consolidated(model=Net(head=smp_head(3, "softmax2d")))
+class Gated(nn.Module):
+    """One sigmoid is part of the head, and the other is a function at its end."""
+
+    def __init__(self):
+        super().__init__()
+        self.conv, self.gate = nn.Conv2d(4, 3, 1), nn.Sigmoid()
+
+    def forward(self, x):
+        return self.conv(self.gate(x)).softmax(1)
+
+
+@pytest.mark.parametrize("head", [smp_head(3, "softmax2d"), nn.Sequential(nn.Conv2d(4, 3, 1), nn.ReLU()), Gated()])
+def test_a_new_head_has_no_activation_and_a_copy_keeps_it(head):
+    cl, fresh, x = consolidated(model=Net(head=head)), densecl.wrap(Net(head=copy.deepcopy(head)), HEADS), images()
     cl.add_head("depth", 1, kind="regression")
     cl.add_head("twin", 3, copy=True)
-    outputs = cl(images())
-    assert outputs["depth"].std() > 0.01
+    cl.add_classes("depth", 1)
+    next(layer for layer in cl.added["depth"].modules() if isinstance(layer, nn.Conv2d)).bias.data -= 9
+    fresh.load_state_dict(cl.state_dict())
+    outputs = fresh(x)
+    assert outputs["depth"].max() < -5
     assert torch.equal(outputs["twin"], outputs["old"])
+    assert torch.equal(outputs["depth"], cl(x)["depth"])
+    assert b"densecl" not in pickle.dumps(cl.unwrap("depth"))
+    assert isinstance(head, Gated) == any(isinstance(layer, nn.Sigmoid) for layer in cl.added["depth"].modules())
+
+
+def test_a_linear_head_on_each_pixel():
+    class PerPixel(Net):
+        def forward(self, x):
+            return self.head(self.body(x).movedim(1, -1)).movedim(-1, 1)
+
+    cl, x, y = consolidated(model=PerPixel(head=nn.Linear(4, 3))), images(), masks()
+    before = cl.model(x)
+    disturb(cl, 0.3)
+    after = cl.model(x)
+    assert torch.equal(cl(x)["old"], after)
+    assert_near(cl.loss(y) - cl.terms["ewc"], F.cross_entropy(after, y) + kl(after, before).mean(), 1e-3)
+
+
+def test_added_heads_follow_the_models_train_flag():
+    cl, x = consolidated(model=Net(head=nn.Sequential(nn.Dropout(), nn.Conv2d(4, 3, 1)))), images()
+    cl.add_head("new", 2)
+    for training in (False, True):
+        cl.model.train(training)
+        assert torch.equal(cl(x)["new"], cl(x)["new"]) != training
+
+
+def test_frozen_weights_in_shared_memory():
+    model = Net().share_memory()
+    model.body.requires_grad_(False)
+    cl = consolidated(model=model)
+    cl(images())
+    assert abs(cl.penalty()) < 1e-6
 
 
 def test_a_regression_heads_activation_is_part_of_its_prediction():

@@ -5,7 +5,8 @@ import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
-from tiny import consolidated, disturb, images, masks, weights
+import densecl
+from tiny import HEADS, Net, consolidated, disturb, images, masks, weights
 
 
 def problem():
@@ -54,3 +55,19 @@ def test_compiling_after_wrap_gives_the_same_weights(whole):
     found = fit(cl, torch.compile(cl if whole else cl.model, backend="aot_eager"), x, y)
     cl, x, y = problem()
     torch.testing.assert_close(found, fit(cl, cl, x, y), rtol=0, atol=1e-5)
+
+
+def test_a_model_that_was_compiled_and_run_before_sees_each_change():
+    model, x = Net().eval(), images()
+    compiled = torch.compile(model, backend="aot_eager")
+    compiled(x)
+    cl = densecl.wrap(model.train(), HEADS)
+    for change in (lambda: None, lambda: cl.consolidate([x]), lambda: cl.add_head("new", 3)):
+        change()
+        disturb(cl)
+        losses = []
+        for module in (compiled, model):
+            module(x)
+            losses.append(cl.loss(torch.zeros(4, 6, 5)))
+        torch.testing.assert_close(*losses)
+    assert model.body[1].num_batches_tracked == 2
