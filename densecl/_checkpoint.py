@@ -101,9 +101,8 @@ def _rebuild_heads(network: Network, saved_heads: list[dict[str, Any]]) -> Repla
         head = network.heads[name]
         # Only a head that has grown may differ in size, and only by being smaller here.
         grown = saved["grown"] and (head.channels or 0) < saved["channels"]
-        if (head.path, head.kind) != (saved["path"], saved["kind"]) or not (
-            grown or head.channels == saved["channels"]
-        ):
+        same_size = grown or head.channels == saved["channels"]
+        if (head.path, head.kind) != (saved["path"], saved["kind"]) or not same_size:
             raise DenseCLError(
                 f"Head {name!r} is a {saved['kind']} head with {saved['channels']} channels at {saved['path']!r} in "
                 f"the checkpoint, and a {head.kind} head with {head.channels} at {head.path!r} here."

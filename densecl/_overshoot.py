@@ -64,7 +64,7 @@ class Pull:
 
     def _sample(self) -> Tensor | None:
         grad = self._witness.grad
-        return None if grad is None or grad.is_sparse else grad.detach().take(self._places)
+        return None if grad is None else grad.detach().to_dense().take(self._places)
 
     def take(self, optimizer: Optimizer) -> bool:
         """Whether `optimizer` is about to use gradients that this penalty is part of."""
@@ -92,15 +92,13 @@ class Pull:
 
 def _ratio(later: Tensor | None, earlier: Tensor | None) -> float | None:
     """The number that `earlier` was multiplied by to give `later`, if that is all that happened."""
-    if earlier is None:
-        return None
     if later is None:
         return 0.0
-    if torch.equal(later, earlier):
-        return 1.0
-    now, then = later.cpu().double(), earlier.cpu().double()
-    if not now.any():
+    if earlier is None or not earlier.any():  # an unused layer, say
+        return None
+    if not later.any():
         return 0.0
+    now, then = later.cpu().double(), earlier.cpu().double()
     factor = float(now @ then / (then @ then))
     return factor if (now - factor * then).norm() <= 0.02 * now.norm() else None
 

@@ -14,7 +14,7 @@ from torchvision.models import segmentation
 
 import densecl
 from densecl_adapters import FCN8s
-from tiny import STRENGTH, Net, assert_near, disturb, kl, observable, quadratic, weights
+from tiny import STRENGTH, Net, assert_near, distilled, disturb, kl, observable, quadratic, weights
 
 CLASSES = 6
 
@@ -111,7 +111,7 @@ def test_penalties_match_their_references_and_follow_the_model(case):
     terms = dict(cl.terms)
     assert terms["ewc"].item() == pytest.approx(quadratic(cl, tasks, STRENGTH)[0], rel=1e-4)
     # Within a factor, because distillation is taken before the upsampling, which smooths the logits.
-    assert 0.8 < terms["distill"] / kl(output, prediction(case.original(case.x))).mean() < 5
+    assert 0.8 < distilled(cl) / kl(output, prediction(case.original(case.x))).mean() < 5
     for convert in (lambda: cl.to(memory_format=torch.channels_last), cl.double):
         convert()
         case.model(case.x.to(next(cl.parameters()).dtype))

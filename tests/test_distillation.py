@@ -97,7 +97,10 @@ def relative(student, teacher):
     ],
 )
 def test_distill(kind, channels, options, reference):
-    cl, x = consolidated({"distill": options}, Net(channels), {"old": Head("head", kind=kind)}), images()
+    cl, x = (
+        consolidated({"distill": {"strength": 1} | options}, Net(channels), {"old": Head("head", kind=kind)}),
+        images(),
+    )
     teacher = cl(x)["old"].detach()
     disturb(cl, 0.2)
     wanted, found = reference(cl(x)["old"], teacher), cl.penalty()
@@ -109,7 +112,7 @@ def test_distill(kind, channels, options, reference):
 def test_a_constant_regression_teacher_gives_a_finite_term():
     model = Net(1)
     model.head.weight.data.zero_()
-    cl = consolidated(["distill"], model, {"old": Head("head", kind="regression")})
+    cl = consolidated({"distill": {"strength": 1}}, model, {"old": Head("head", kind="regression")})
     model.head.bias.data *= 1.5
     cl(images())
     assert cl.penalty().item() == pytest.approx(0.5**2 / 2, rel=1e-4)

@@ -78,7 +78,7 @@ def test_a_0_255_binary_mask_is_pointed_out():
 
 
 def test_a_grown_head_with_a_background_gets_background_aware_terms():
-    cl, x = consolidated(["distill"], heads={"old": Head("head", background=1)}), images()
+    cl, x = consolidated({"distill": {"strength": 1}}, heads={"old": Head("head", background=1)}), images()
     teacher = cl(x)["old"].double().softmax(1)
     cl.add_classes("old", 2)
     p = cl(x)["old"].double().softmax(1)

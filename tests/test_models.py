@@ -21,6 +21,7 @@ from tiny import (
     assert_gradients,
     assert_near,
     consolidated,
+    distilled,
     disturb,
     images,
     kl,
@@ -65,7 +66,7 @@ def test_frozen_unused_tied_and_in_place():
     assert torch.equal(cl(x.clone())["old"], wanted)
     cl.penalty().backward()
     assert cl.terms["ewc"].item() == pytest.approx(quadratic(cl, [(fisher, anchor)], STRENGTH)[0])
-    assert cl.terms["distill"].item() == pytest.approx(kl(wanted, original.scores(2 * x)).mean().item())
+    assert distilled(cl) == pytest.approx(kl(wanted, original.scores(2 * x)).mean().item())
     assert model.body[0].weight.grad is None
     assert model.unused.weight.grad is None
 
@@ -85,7 +86,7 @@ def test_a_layer_frozen_at_consolidate_is_protected_once_unfrozen():
         quadratic(cl, [(cl.regularizers["ewc"].importance, anchor)], STRENGTH)[0], rel=1e-4
     )
     assert cl.terms["ewc"] > 0
-    assert cl.terms["distill"].item() == pytest.approx(kl(output, original(x)).mean().item(), rel=1e-3)
+    assert distilled(cl) == pytest.approx(kl(output, original(x)).mean().item(), rel=1e-3)
 
 
 class FunctionalHead(nn.Module):
@@ -172,7 +173,8 @@ def test_a_linear_head_on_each_pixel():
     disturb(cl, 0.3)
     after = cl.model(x)
     assert torch.equal(cl(x)["old"], after)
-    assert_near(cl.loss(y) - cl.terms["ewc"], F.cross_entropy(after, y) + kl(after, before).mean(), 1e-3)
+    assert_near(cl.loss(y) - sum(cl.terms.values()), F.cross_entropy(after, y), 1e-3)
+    assert distilled(cl) == pytest.approx(kl(after, before).mean().item(), rel=1e-3)
 
 
 def test_added_heads_follow_the_models_train_flag():
@@ -231,7 +233,7 @@ def test_structured_outputs(pack, path):
     after = cl(x)["old"]
     cl.penalty()
     assert after.shape == (4, 3, 6, 5)
-    assert cl.terms["distill"].item() == pytest.approx(kl(after, before).mean().item(), rel=1e-3)
+    assert distilled(cl) == pytest.approx(kl(after, before).mean().item(), rel=1e-3)
     assert_near(cl.unwrap()(x), after)
     cl.add_classes("old", 2)
     assert cl(x)["old"].shape[1] == 5
@@ -263,7 +265,7 @@ def test_a_head_that_runs_only_in_training_is_protected_too():
     disturb(cl.model.aux, 0.3)
     after = cl(x)["aux"]
     cl.penalty()
-    assert cl.terms["distill"].item() == pytest.approx(kl(after, before).mean().item(), rel=1e-3)
+    assert distilled(cl) == pytest.approx(kl(after, before).mean().item(), rel=1e-3)
     assert cl.terms["ewc"] > 0
     assert list(cl.eval()(x)) == ["old"]
     assert cl.penalty().isfinite()
@@ -291,7 +293,7 @@ def test_several_and_keyword_inputs(pack, unpack):
     disturb(cl)
     after = cl(x, offset=z, gain=2.0)["old"]  # another gain than was recorded
     cl.penalty()
-    assert cl.terms["distill"].item() == pytest.approx(kl(after, before).mean().item(), rel=1e-3)
+    assert distilled(cl) == pytest.approx(kl(after, before).mean().item(), rel=1e-3)
 
 
 def test_low_resolution_and_squeezed_outputs_come_at_the_inputs_size():

@@ -140,6 +140,22 @@ def test_only_steps_that_would_overshoot_are_limited(step, fused):
     assert 0 < sum(limited) < len(limited)
 
 
+def test_a_scaled_loss_does_not_pass_for_stiffness_when_the_largest_layer_is_unused():
+    results = []
+    for enabled in (False, True):
+        torch.manual_seed(0)
+        model = Net()
+        model.unused = torch.nn.Linear(50, 50)
+        cl = consolidated(["l2"], model)
+        disturb(model.body, 0.001)
+        optimizer, scaler = torch.optim.SGD(cl.parameters(), 0.1), torch.amp.GradScaler("cpu", enabled=enabled)
+        cl(images())
+        scaler.scale(cl.loss(masks())).backward()
+        scaler.step(optimizer)
+        results.append(weights(cl))
+    torch.testing.assert_close(*results)
+
+
 def test_adam_takes_the_plain_gradient():
     cl = consolidated({"ewc": {"strength": 1e9}})
     disturb(cl)

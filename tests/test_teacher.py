@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import densecl
-from tiny import HEADS, Net, Viewing, consolidated, disturb, images, kl, observable
+from tiny import HEADS, Net, Viewing, consolidated, distilled, disturb, images, kl, observable
 
 
 def operations(call):
@@ -32,7 +32,7 @@ def check(model, x, regularizers=("distill",), freeze=lambda model: None, **opti
         before = observable(cl)
         counted = operations(cl.penalty)
         assert observable(cl) == before
-        assert cl.terms["distill"].item() == pytest.approx(kl(output, original(x)).mean().item(), rel=1e-3)
+        assert distilled(cl) == pytest.approx(kl(output, original(x)).mean().item(), rel=1e-3)
     return counted
 
 
@@ -74,7 +74,7 @@ def test_inputs_of_changing_shapes():
         x = images(count, 3 + count)
         wanted = kl(cl(x)["old"], original(x)).mean().item()
         counted = operations(cl.penalty)
-        assert cl.terms["distill"].item() == pytest.approx(wanted, rel=1e-4)
+        assert distilled(cl) == pytest.approx(wanted, rel=1e-4)
     assert counted["batch_norm"] == 0
 
 
@@ -144,7 +144,7 @@ def test_frozen_weights_are_stored_once_until_they_change():
         model.head[1].weight += 0.01
     student = cl(x)["old"]
     cl.penalty()
-    assert cl.terms["distill"].item() == pytest.approx(kl(student, teacher).mean().item(), rel=1e-3)
+    assert distilled(cl) == pytest.approx(kl(student, teacher).mean().item(), rel=1e-3)
     assert "teacher: 1.0 MB" in repr(cl)
 
 

@@ -11,7 +11,7 @@ from torch import nn
 import densecl
 
 HEADS = {"old": "head"}
-STRENGTH = 2000  # of ewc, by default
+STRENGTH = 1000  # of ewc, by default
 
 
 class Net(nn.Module):
@@ -97,6 +97,11 @@ def kl(student, teacher, temperature=1.0):
     """Each pixel's float64 KL(teacher ‖ student) · T²."""
     p, q = (F.softmax(logits.double() / temperature, 1) for logits in (teacher, student))
     return temperature**2 * (torch.xlogy(p, p) - torch.xlogy(p, q)).sum(1)
+
+
+def distilled(cl):
+    """The last distillation term, without its strength."""
+    return cl.terms["distill"].item() / cl.regularizers["distill"].strength
 
 
 def observable(cl):

@@ -80,7 +80,7 @@ def _avalanche(
     ours: Any = cl.regularizers["ewc"]
     ewc = avalanche_peer.EWC(model, ours.strength)
     ewc.end_task({name.removeprefix("model."): values for name, values in ours.importance.items()})
-    lwf = avalanche_peer.lwf(model, CLASSES, strength=1 / masks[0].numel())  # it sums over pixels
+    lwf = avalanche_peer.lwf(model, CLASSES, cl.regularizers["distill"].strength / masks[0].numel())  # it sums pixels
     outputs: list[Tensor] = []
     model.get_submodule(cl.heads["main"].path).register_forward_pre_hook(
         lambda _, args: outputs.append(new_head(*args))
