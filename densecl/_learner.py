@@ -163,7 +163,7 @@ class Learner(nn.Module):
         instead, and with `module` your own. `kind` is "segmentation" unless it is a copy or beside a classifier.
         """
         self._network.recorder.check_owner()
-        settings = {"kind": kind, "ignore_index": ignore_index, "background": background}
+        settings: dict[str, Any] = {"kind": kind, "ignore_index": ignore_index, "background": background}
         _editing.add_head(self._network, name, channels, like=like, copy=copy, module=module, **settings)
         self._current = name
         self._optimizers.update({})

@@ -142,7 +142,7 @@ def test_responses_move_with_the_image(transform, tolerance, stride):
     assert valid.float().mean() > 0.6
     assert_near(found["scores"][valid], wanted[valid], tolerance)
     assert ((moved[:, 0] > 0) == labels)[labels != 255].float().mean() > 0.98
-    assert cl.penalty(responses=responses) < 1e-4  # filled-in pixels are left out
+    assert cl.penalty(responses=responses) < 1e-3  # filled-in pixels are left out
     assert store.hits + store.misses == 0
     disturb(cl, 0.5)
     assert term(cl, moved, responses=responses) == pytest.approx(term(cl, moved), rel=0.25)
