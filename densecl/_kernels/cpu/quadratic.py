@@ -13,7 +13,7 @@ from .threads import in_parallel
 
 RUN = 2**14  # elements summed in float32 before the sum is widened
 # A core keeps more reads in flight when it works on several places in turn.
-PLACES, PIECE = 4, 64
+PLACES, PIECE = 2, 1024
 
 
 class Quadratic:
