@@ -112,7 +112,8 @@ def _foreach(weights: Any, importance: list[Tensor], anchors: list[Tensor]) -> T
     pulls = torch._foreach_mul(offsets, importance)
     torch._foreach_add_([weight.grad for weight in weights], pulls, alpha=2 * STRENGTH)
     if weights[0].is_cpu:  # where a dot product is quicker, and a norm of 100M floats is off by a tenth
-        return STRENGTH * torch.stack([a.flatten() @ b.flatten() for a, b in zip(offsets, pulls, strict=True)]).sum()
+        left, right = ([part for each in side for part in each.flatten().split(2**22)] for side in (offsets, pulls))
+        return STRENGTH * torch.stack(list(map(torch.dot, left, right))).sum()
     torch._foreach_mul_(offsets, pulls)
     return STRENGTH * torch.stack(torch._foreach_norm(offsets, 1)).sum()
 
