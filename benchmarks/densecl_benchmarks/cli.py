@@ -4,9 +4,10 @@ import contextlib
 import inspect
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand
 
 app = typer.Typer(
     help="Continual learning for segmentation and depth networks.",
@@ -66,7 +67,72 @@ def plugins() -> None:
             typer.secho(f"Broken: {name}: {cause}", fg="red")
 
 
-@app.command()
+class _Lists(TyperCommand):
+    """Lets a repeatable option take several values at once: --seeds 0 1 2, or --seeds 0,1,2."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        repeatable = {name for parameter in self.params if parameter.multiple for name in parameter.opts}
+        expanded, option = [], None
+        for word in args:
+            if word.startswith("-"):
+                option = word if word in repeatable else None
+                expanded += [] if option else [word]
+            else:
+                expanded += [f"{option}={value}" for value in word.split(",") if value] if option else [word]
+        return super().parse_args(ctx, expanded)
+
+
+@app.command(cls=_Lists)
+def bench(
+    scenario: Annotated[str, typer.Argument(help="A TOML file, or a built-in scenario such as new-domain-reduced.")],
+    data: Annotated[Path, typer.Option(exists=True, file_okay=False, help="The folder that holds the tasks' folders.")],
+    arch: Annotated[
+        list[str] | None, typer.Option(help="fcn8s, or an smp DECODER[:ENCODER]. Default: deeplabv3plus:tu-resnet18.")
+    ] = None,
+    method: Annotated[
+        list[str] | None,
+        typer.Option(help="default, joint, thesis, multitask or any plugin, beside finetune and frozen."),
+    ] = None,
+    seeds: Annotated[list[int] | None, typer.Option(help="Default: 0.")] = None,
+    preset: Annotated[str | None, typer.Option(help="thesis: its recipe, and its form of each method.")] = None,
+    optimizer: Annotated[str | None, typer.Option(help="adamw or sgd, for the tasks after the first.")] = None,
+    learning_rate: Annotated[float | None, typer.Option(help="For the tasks after the first.")] = None,
+    precision: Annotated[str | None, typer.Option(help="float32, or bfloat16 for autocast.")] = None,
+    weights: Annotated[
+        Path | None, typer.Option(exists=True, dir_okay=False, help="A safetensors model that knows the first task.")
+    ] = None,
+    pretrained: Annotated[bool, typer.Option(help="Start from ImageNet weights.")] = True,
+    holdout: Annotated[bool, typer.Option("--holdout", help="Score on a fifth of the training split.")] = False,
+    forward_transfer: Annotated[bool, typer.Option(help="Also train each task alone, to measure it.")] = True,
+    device: Annotated[str | None, typer.Option(help="Default: cuda if there is one.")] = None,
+    out: Annotated[Path, typer.Option(file_okay=False, help="Holds runs and results.")] = Path("densecl-bench"),
+) -> None:
+    """Learn a scenario's tasks with each network, method and seed. Run it again to resume."""
+    with _plain_errors():
+        import densecl
+
+        from . import bench
+
+        densecl.check_choice("preset", preset or "thesis", ["thesis"])
+        recipe = {"optimizer": optimizer, "learning_rate": learning_rate, "precision": precision}
+        options = bench.Options(
+            data,
+            out,
+            architectures=arch or bench.Options.architectures,
+            methods=method or (),
+            seeds=seeds or bench.Options.seeds,
+            thesis=bool(preset),
+            recipe={key: value for key, value in recipe.items() if value is not None},
+            weights=weights,
+            pretrained=pretrained,
+            holdout=holdout,
+            forward_transfer=forward_transfer,
+            device=device,
+        )
+        bench.bench(scenario, options)
+
+
+@app.command(cls=_Lists)
 def speed(
     only: Annotated[
         list[str] | None, typer.Option(help="penalty, distillation, step or fisher. Repeatable. Default: all.")

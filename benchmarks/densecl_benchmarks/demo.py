@@ -2,6 +2,7 @@
 
 import copy
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -10,14 +11,17 @@ from matplotlib.figure import Figure
 from rich.console import Console
 from rich.table import Table
 from torch import Tensor, nn
-from torch.utils.data import TensorDataset
 
 import densecl
 
 from . import scenes
-from .training import predict, score, train
+from .data import Samples
+from .evaluation import predict, score
+from .scenario import Recipe
+from .training import Training, make_optimizer
 
 HEADS = {"classes": "head"}
+RECIPE = Recipe(size=(scenes.HEIGHT, scenes.WIDTH))
 EXAMPLES = 4
 PALETTE = ListedColormap(["#9ecae1", "#74a965", "#d6452f", "#f2b134", "#7b4fa3"])
 
@@ -44,12 +48,13 @@ def _block(inputs: int, outputs: int, stride: int) -> nn.Module:
 
 
 def run(picture: Path, steps: int, seed: int) -> None:
-    day, day_val = scenes.generate(400, scenes.DAY, seed), scenes.generate(100, scenes.DAY, seed + 1)
-    night, night_val = scenes.generate(400, scenes.NIGHT, seed + 2), scenes.generate(100, scenes.NIGHT, seed + 3)
+    day, day_val = scenes.generate(400, scenes.DAY, seed).masks, scenes.generate(100, scenes.DAY, seed + 1).masks
+    night = scenes.generate(400, scenes.NIGHT, seed + 2).depth
+    night_val = scenes.generate(100, scenes.NIGHT, seed + 3).depth
     torch.manual_seed(seed)
     model = SmallUNet(len(scenes.CLASSES))
     first = densecl.wrap(model, HEADS)
-    train(first, TensorDataset(day.images, day.masks), torch.optim.AdamW(first.parameters(), 5e-3), steps, "Day")
+    Training(first, {"classes": day}, make_optimizer(first, "adamw", 5e-3), steps, RECIPE, seed).run("Day")
     learners = {
         "before": first,
         "fine-tuning": densecl.wrap(copy.deepcopy(model), HEADS, regularizers=(), norm="live"),
@@ -57,10 +62,9 @@ def run(picture: Path, steps: int, seed: int) -> None:
     }
     for name, cl in list(learners.items())[1:]:
         torch.manual_seed(seed)
-        cl.consolidate(day.images.split(8))
+        cl.consolidate(batch.tensors() for batch in day.batches(RECIPE.batch))
         cl.add_head("depth", 1, kind="regression")
-        optimizer = torch.optim.AdamW(cl.parameters(), 5e-3)
-        train(cl, TensorDataset(night.images, night.depth), optimizer, steps, f"Night, {name}")
+        Training(cl, {"depth": night}, make_optimizer(cl, "adamw", 5e-3), steps, RECIPE, seed).run(f"Night, {name}")
     Console().print(_table(learners, day_val, night_val))
     try:
         _figure(learners, day_val, night_val).savefig(picture, dpi=110)
@@ -69,30 +73,27 @@ def run(picture: Path, steps: int, seed: int) -> None:
     print(f"Wrote {picture}")
 
 
-def _table(learners: dict[str, densecl.Learner], day: scenes.Scenes, night: scenes.Scenes) -> Table:
+def _table(learners: dict[str, densecl.Learner], day: Samples, night: Samples) -> Table:
     table = Table("", "old task: mIoU ↑", "kept", "new task: depth error ↓", title="Day segmentation, then night depth")
-    ious = {name: score(cl, "classes", TensorDataset(day.images, day.masks)) for name, cl in learners.items()}
+    ious = {name: score(cl, "classes", day).value for name, cl in learners.items()}
     for name, cl in learners.items():
-        error = f"{score(cl, 'depth', TensorDataset(night.images, night.depth)):.3f}" if "depth" in cl.heads else ""
+        error = f"{score(cl, 'depth', night).value:.3f}" if "depth" in cl.heads else ""
         table.add_row(name, f"{ious[name]:.1f}", f"{ious[name] / ious['before']:.0%}", error)
     return table
 
 
-def _figure(learners: dict[str, densecl.Learner], day: scenes.Scenes, night: scenes.Scenes) -> Figure:
-    by_day, by_night = day.images[:EXAMPLES], night.images[:EXAMPLES]
-    masks = {"truth": day.masks} | {name: predict(cl, "classes", by_day) for name, cl in learners.items()}
-    depths = {"truth": night.depth}
-    depths |= {name: predict(cl, "depth", by_night) for name, cl in learners.items() if "depth" in cl.heads}
+def _figure(learners: dict[str, densecl.Learner], day: Samples, night: Samples) -> Figure:
     as_mask = {"cmap": PALETTE, "vmin": 0, "vmax": PALETTE.N - 1, "interpolation": "nearest"}
     as_depth = {"cmap": "magma_r", "vmin": 1, "vmax": scenes.FAR}
-    columns: list[tuple[str, Tensor, dict]] = [("old task", by_day.permute(0, 2, 3, 1), {})]
-    columns += [(name, values, as_mask) for name, values in masks.items()]
-    columns += [("new task", by_night.permute(0, 2, 3, 1), {})]
-    columns += [(name, values[:, 0], as_depth) for name, values in depths.items()]
+    columns: list[tuple[str, Any, dict]] = []
+    for title, head, samples, style in [("old task", "classes", day, as_mask), ("new task", "depth", night, as_depth)]:
+        few = samples[:EXAMPLES]
+        columns += [(title, few.images[few.rows], {}), ("truth", few.labels(), style)]
+        columns += [(name, predict(cl, head, few)[0], style) for name, cl in learners.items() if head in cl.heads]
     figure = Figure(figsize=(1.5 * len(columns), 1.2 * EXAMPLES + 0.2), layout="constrained")
     for axes, (title, values, style) in zip(figure.subplots(EXAMPLES, len(columns)).T, columns, strict=True):
         axes[0].set_title(title)
-        for cell, shown in zip(axes, values, strict=False):
-            cell.imshow(shown.numpy(), **style)
+        for cell, shown in zip(axes, values, strict=True):
+            cell.imshow(shown, **style)
             cell.set_axis_off()
     return figure

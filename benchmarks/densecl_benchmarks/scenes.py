@@ -2,8 +2,11 @@
 
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
+
+from .data import Samples
 
 CLASSES = ("sky", "ground", "ball", "box", "cone")
 HEIGHT, WIDTH = 48, 64
@@ -13,9 +16,8 @@ NIGHT = torch.tensor([[0.1, 0.1, 0.25], [0.45, 0.35, 0.4], [0.4, 0.7, 0.8], [0.6
 
 
 class Scenes(NamedTuple):
-    images: Tensor  # (N, 3, H, W) from 0 to 1
-    masks: Tensor  # (N, H, W) indices into CLASSES
-    depth: Tensor  # (N, 1, H, W) in metres
+    masks: Samples  # indices into CLASSES
+    depth: Samples  # in metres
 
 
 def generate(count: int, colours: Tensor, seed: int) -> Scenes:
@@ -43,4 +45,5 @@ def generate(count: int, colours: Tensor, seed: int) -> Scenes:
         masks, depth = torch.where(visible, kind, masks), torch.where(visible, distance, depth)
     images = images.lerp(colours[0].view(3, 1, 1), 0.4 * depth / FAR)
     images += 0.03 * torch.randn(images.shape, generator=generator)
-    return Scenes(images.clamp(0, 1).contiguous(), masks[:, 0], depth)
+    pixels = (255 * images.clamp(0, 1)).round().byte().permute(0, 2, 3, 1).numpy()
+    return Scenes(*(Samples(pixels, targets[:, 0].numpy(), np.arange(count)) for targets in (masks, depth)))

@@ -1,51 +1,118 @@
-"""A plain training loop, and the scores of its result."""
+"""The training loop. Each step depends only on the seed and its number, so a resumed run repeats an unbroken one."""
 
+import functools
+import itertools
+import time
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+
+import numpy as np
 import torch
-from rich.console import Console
-from rich.progress import track
 from torch import Tensor
 from torch.optim import Optimizer
-from torch.utils.data import TensorDataset
 
 import densecl
 
-from .metrics import confusion_matrix, mean_iou, relative_error
+from .data import Samples
+from .data.augment import augmented
+from .data.samples import IGNORED
+from .progress import shown
+from .scenario import OptimizerName, Recipe
 
-BATCH = 8
-
-
-def train(cl: densecl.Learner, data: TensorDataset, optimizer: Optimizer, steps: int, label: str) -> None:
-    """Train the current head on random batches, half of them mirrored, with a warm-up and a linear decay."""
-    warm_up = max(1, steps // 10)
-    schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: min((step + 1) / warm_up, 1 - step / steps))
-    device = next(cl.parameters()).device
-    console = Console(stderr=True)
-    cl.train()
-    for step in track(range(steps), label, console=console, transient=True, disable=not console.is_terminal):
-        images, target = data[torch.randperm(len(data))[:BATCH]]
-        if step % 2:
-            images, target = images.flip(-1), target.flip(-1)
-        cl(images.to(device))
-        loss = cl.loss(target)
-        optimizer.zero_grad()
-        loss.backward()
-        optimizer.step()
-        schedule.step()
+MOMENTUM = 0.9
 
 
-@torch.no_grad()
-def predict(cl: densecl.Learner, head: str, images: Tensor) -> Tensor:
-    """Class ids, or the values of a regression head."""
-    cl.eval()
-    device = next(cl.parameters()).device
-    outputs = (cl(batch.to(device))[head] for batch in images.split(BATCH))
-    return torch.cat([(each if cl.heads[head].kind == "regression" else each.argmax(1)).cpu() for each in outputs])
+class Diverged(densecl.DenseCLError):
+    """The loss is no longer finite."""
 
 
-def score(cl: densecl.Learner, head: str, data: TensorDataset) -> float:
-    """mIoU in percent, or the relative error of a regression head."""
-    images, target = data.tensors
-    predicted = predict(cl, head, images)
-    if cl.heads[head].kind == "regression":
-        return relative_error(predicted, target)
-    return 100 * mean_iou(confusion_matrix(predicted, target, cl.heads[head].channels or 0))
+def make_optimizer(cl: densecl.Learner, name: OptimizerName, rate: float, decay: float | None = None) -> Optimizer:
+    """An attached optimizer. Without `decay`, its weight decay is torch's default."""
+    options = {} if decay is None else {"weight_decay": decay}
+    create: Callable[..., Optimizer] = torch.optim.AdamW
+    if name == "sgd":
+        create = functools.partial(torch.optim.SGD, momentum=MOMENTUM)
+    optimizer = create(cl.parameters(), rate, fused=True, **options)
+    cl.attach(optimizer)
+    return optimizer
+
+
+def steps_an_epoch(samples: Samples, recipe: Recipe) -> int:
+    return max(1, len(samples) // recipe.batch)
+
+
+@dataclass
+class Training:
+    """Trains the last head in `data` for `steps`. Before each of its epochs, any other head gets an epoch too.
+
+    Attributes:
+        done: The steps taken so far, those of other heads included.
+        loading: The seconds spent on making batches.
+    """
+
+    cl: densecl.Learner
+    data: Mapping[str, Samples]
+    optimizer: Optimizer
+    steps: int
+    recipe: Recipe
+    seed: int = 0
+    done: int = 0
+    loading: float = 0.0
+
+    def run(self, label: str, after_step: Callable[[], None] = lambda: None) -> None:
+        plan = list(self._plan())
+        head_only = round(self.recipe.warm_start * len(plan))
+        self.cl.train()
+        try:
+            for head, rows in shown(plan[self.done :], label):
+                self._train_only_the_head(self.done < head_only)
+                for group in self.optimizer.param_groups:
+                    group["lr"] = self.optimizer.defaults["lr"] * self._pace(len(plan))
+                self._step(head, self.data[head][rows], label)
+                self.done += 1
+                after_step()
+        finally:
+            self._train_only_the_head(False)
+
+    def _plan(self) -> Iterator[tuple[str, np.ndarray]]:
+        *_, current = self.data
+        random, batch, left = np.random.default_rng(self.seed), self.recipe.batch, self.steps
+        for head, samples in itertools.cycle(self.data.items()):
+            order, count = random.permutation(len(samples)), steps_an_epoch(samples, self.recipe)
+            if head == current:
+                count, left = min(count, left), left - count
+            yield from ((head, order[step * batch : (step + 1) * batch]) for step in range(count))
+            if left <= 0:
+                return
+
+    def _pace(self, total: int) -> float:
+        """A warm-up over the first tenth, then a straight line down to zero."""
+        if self.recipe.schedule == "constant":
+            return 1.0
+        return min((self.done + 1) / max(1, total // 10), 1 - self.done / total)
+
+    def _train_only_the_head(self, only: bool) -> None:
+        *_, current = self.data
+        if self.recipe.warm_start and current in self.cl.added:
+            self.cl.requires_grad_(not only)
+            self.cl.added[current].requires_grad_()
+
+    def _step(self, head: str, samples: Samples, label: str) -> None:
+        device = next(self.cl.parameters()).device
+        torch.manual_seed(int(np.random.SeedSequence([self.seed, self.done]).generate_state(1)[0]))
+        start = time.perf_counter()
+        images, targets = augmented(*samples.tensors(device), self.recipe)
+        self.loading += time.perf_counter() - start
+        with torch.autocast(device.type, torch.bfloat16, enabled=self.recipe.precision == "bfloat16"):
+            self.cl(images)
+            loss = self.cl.loss(targets, head)
+        if not loss.isfinite():
+            raise Diverged(f"{label}: the loss is {loss.item()} at step {self.done + 1}. Lower the learning rate.")
+        self.optimizer.zero_grad()
+        (loss * _labelled_pixels(targets) if self.recipe.summed else loss).backward()
+        self.optimizer.step()
+
+
+def _labelled_pixels(targets: Tensor) -> Tensor:
+    """Of one image, on average."""
+    return (targets.isfinite() if targets.is_floating_point() else targets != IGNORED).sum() / len(targets)

@@ -1,0 +1,84 @@
+"""The networks that a scenario can run on."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import safetensors.torch
+import segmentation_models_pytorch as smp
+import timm
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+import densecl
+from densecl_adapters import FCN8s
+
+from ..data import TaskData
+from ..scenario import OptimizerName, Recipe
+
+DECODERS = ["fcn8s", *smp.MODEL_ARCHITECTURES_MAPPING]
+FIRST_RATES, LATER_RATES = {"adamw": 1e-3, "sgd": 0.05}, {"adamw": 2e-4, "sgd": 0.01}
+VGG_PACE = 0.2  # it has no normalisation layers
+
+
+@dataclass(frozen=True)
+class Architecture:
+    """FCN8s, or an smp decoder on an encoder. For class folders it is the encoder alone, as a timm classifier."""
+
+    decoder: str
+    encoder: str = "tu-resnet18"
+    pretrained: bool = True
+
+    @classmethod
+    def parse(cls, text: str, *, pretrained: bool) -> "Architecture":
+        decoder, _, encoder = text.partition(":")
+        densecl.check_choice("architecture", decoder.lower(), DECODERS)
+        if encoder and decoder.lower() == "fcn8s":
+            raise densecl.DenseCLError("FCN8s is built on VGG16, and takes no encoder.")
+        if encoder and not encoder.startswith("tu-"):
+            densecl.check_choice("encoder", encoder, smp.encoders.get_encoder_names())
+        elif encoder and not timm.is_model(encoder.removeprefix("tu-")):
+            densecl.check_choice("encoder", encoder, [f"tu-{name}" for name in timm.list_models()])
+        return cls(decoder.lower(), encoder or cls.encoder, pretrained)
+
+    def __str__(self) -> str:
+        return self.decoder if self.decoder == "fcn8s" else f"{self.decoder}:{self.encoder}"
+
+    def learning_rate(self, recipe: Recipe, *, first: bool) -> float:
+        optimizer: OptimizerName = recipe.first_optimizer if first else recipe.optimizer
+        usual = (FIRST_RATES if first else LATER_RATES)[optimizer] * (VGG_PACE if self.decoder == "fcn8s" else 1)
+        return (recipe.first_learning_rate if first else recipe.learning_rate) or usual
+
+    def build(self, data: TaskData, recipe: Recipe, weights: Path | None) -> tuple[nn.Module, densecl.Head]:
+        """The network for a first task, and its head. Without `weights`, the encoder may have ImageNet's."""
+        try:
+            model, path = self._create(data, recipe, pretrained=self.pretrained and weights is None)
+            with torch.no_grad():
+                model.eval()(torch.zeros(1, 3, *recipe.size))
+            if weights:
+                safetensors.torch.load_model(model, weights)
+        except Exception as error:  # a download, a size that the decoder cannot take, weights that do not fit
+            loading = f" with the weights in {weights}" if weights else ""
+            raise densecl.DenseCLError(f"Could not set up {self} at size {recipe.size}{loading}: {error}") from error
+        return model, densecl.Head(path, kind=data.task.kind)
+
+    def _create(self, data: TaskData, recipe: Recipe, *, pretrained: bool) -> tuple[nn.Module, str | nn.Module]:
+        if data.task.kind == "classification":
+            name = "vgg16.tv_in1k" if self.decoder == "fcn8s" else self.encoder.removeprefix("tu-")
+            model = timm.create_model(name, pretrained=pretrained, num_classes=data.channels)
+            return model, model.get_classifier()
+        if self.decoder != "fcn8s":
+            weights = (self.encoder.startswith("tu-") or "imagenet") if pretrained else None
+            return smp.create_model(self.decoder, self.encoder, weights, classes=data.channels), "segmentation_head"
+        model = FCN8s(data.channels, pretrained)
+        if max(recipe.size) < 224:
+            model.fc6[0].__class__ = model.fc7[0].__class__ = MatrixConvolution
+        return model, "head"
+
+
+class MatrixConvolution(nn.Conv2d):
+    """The same result as one matrix product, which is quicker where a huge kernel meets a tiny map."""
+
+    def forward(self, features: Tensor) -> Tensor:
+        patches = F.unfold(features, self.kernel_size, padding=self.kernel_size[0] // 2).transpose(1, 2)
+        return F.linear(patches, self.weight.flatten(1), self.bias).transpose(1, 2).unflatten(2, features.shape[2:])

@@ -1,0 +1,95 @@
+"""Results as tables of text, for the terminal and the report."""
+
+import statistics
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from .results import Entry, Results, TaskFacts
+
+
+@dataclass
+class Table:
+    title: str
+    header: list[str]
+    rows: list[list[str]]
+
+
+def spread(values: Iterable[float | None], digits: int = 1) -> str:
+    """The mean, and the standard deviation if there are several values."""
+    known = [value for value in values if value is not None]
+    if not known:
+        return "–"
+    return f"{statistics.fmean(known):.{digits}f}" + (f" ± {statistics.stdev(known):.{digits}f}" if known[1:] else "")
+
+
+def before_and_after(results: Results, architecture: str) -> Table:
+    tasks, last = results.tasks, len(results.tasks) - 1
+    header = ["method", "learning rate", f"{tasks[0].name} before", *map(_heading, tasks), "kept %", "learned %"]
+    rows = []
+    for label, entries in results.groups(architecture).items():
+        failed = sum(entry.outcome.diverged for entry in entries)
+        rows.append(
+            [
+                f"{label} ({failed} of {len(entries)} diverged)" if failed else label,
+                f"{entries[0].learning_rate:.2g}",
+                _scores(results, entries, 0, 0),
+                *(_scores(results, entries, last, task) for task in range(len(tasks))),
+                *_summaries(entries, ["kept", "learned"]),
+            ]
+        )
+    return Table("Before and after", header, rows)
+
+
+def transfer(results: Results, architecture: str) -> Table:
+    names = ["forgetting", "backward transfer", "forward transfer"]
+    rows = [
+        [label, *_summaries(entries, names), spread((entry.outcome.seconds for entry in entries), 0)]
+        for label, entries in results.groups(architecture).items()
+    ]
+    return Table("Forgetting and transfer", ["method", *(f"{name} %" for name in names), "seconds"], rows)
+
+
+def task_by_task(results: Results, architecture: str) -> Table:
+    indices = range(len(results.tasks))
+    rows = [
+        ["" if after else label, task.name, *(_scores(results, entries, after, each) for each in indices)]
+        for label, entries in results.groups(architecture).items()
+        for after, task in enumerate(results.tasks)
+    ]
+    return Table("Task by task", ["method", "after learning", *map(_heading, results.tasks)], rows)
+
+
+def by_class(results: Results, architecture: str) -> list[Table]:
+    groups, tables = results.groups(architecture), []
+    for index, task in enumerate(results.tasks):
+        columns = {} if index else {"before": (next(iter(groups.values())), 0)}
+        columns |= {label: (entries, len(results.tasks) - 1) for label, entries in groups.items()}
+        rows = [
+            [name, *(_iou(entries, after, index, row) for entries, after in columns.values())]
+            for row, name in enumerate(task.classes)
+        ]
+        tables += [Table(f"IoU by class: {task.name}", ["class", *columns], rows)] if rows else []
+    return tables
+
+
+def _heading(task: TaskFacts) -> str:
+    return f"{task.name}, {task.measure} {'↓' if task.is_error else '↑'}"
+
+
+def _reached(entries: list[Entry], after: int) -> list[Entry]:
+    return [entry for entry in entries if len(entry.outcome.scores) > after]
+
+
+def _scores(results: Results, entries: list[Entry], after: int, task: int) -> str:
+    if task > after:
+        return ""
+    values = (entry.outcome.scores[after][task].value for entry in _reached(entries, after))
+    return spread(values, 3 if results.tasks[task].is_error else 1)
+
+
+def _iou(entries: list[Entry], after: int, task: int, row: int) -> str:
+    return spread(entry.outcome.scores[after][task].class_iou[row] for entry in _reached(entries, after))
+
+
+def _summaries(entries: list[Entry], names: list[str]) -> list[str]:
+    return [spread(entry.summary.get(name) for entry in entries) for name in names]

@@ -1,0 +1,142 @@
+"""A task's examples, ready to be cut into batches."""
+
+import dataclasses
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import msgspec
+import numpy as np
+import torch
+from torch import Tensor
+
+import densecl
+from densecl import DenseCLError
+
+from ..scenario import Recipe, Task
+from ..storage import fingerprint, stamp
+from .cache import Size, decoded
+from .pictures import VOID
+from .readers import READERS
+
+IGNORED = 255
+MEAN, STD = (255 * torch.tensor(values).view(3, 1, 1) for values in ([0.485, 0.456, 0.406], [0.229, 0.224, 0.225]))
+HELD_OUT = 5  # one in so many
+
+
+@dataclass(frozen=True)
+class Samples:
+    """Some rows of decoded arrays.
+
+    Attributes:
+        images: (N, H, W, 3) bytes.
+        targets: Class ids, or depth in metres.
+        rows: The rows that belong to these samples.
+        lookup: The task's class for each id. Its last entry is for void.
+    """
+
+    images: np.ndarray
+    targets: np.ndarray
+    rows: np.ndarray
+    lookup: np.ndarray | None = None
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __getitem__(self, index: slice | np.ndarray) -> "Samples":
+        return dataclasses.replace(self, rows=self.rows[index])
+
+    def labels(self) -> np.ndarray:
+        targets = self.targets[self.rows]
+        return targets if self.lookup is None else self.lookup[targets]
+
+    def tensors(self, device: torch.device | str = "cpu") -> tuple[Tensor, Tensor]:
+        """Images with ImageNet's normalisation, and targets."""
+        images = torch.from_numpy(self.images[self.rows]).to(device).permute(0, 3, 1, 2).contiguous().float()
+        return images.sub_(MEAN.to(device)).div_(STD.to(device)), torch.from_numpy(self.labels()).to(device)
+
+    def batches(self, size: int) -> Iterator["Samples"]:
+        return (self[start : start + size] for start in range(0, len(self), size))
+
+
+@dataclass(frozen=True)
+class TaskData:
+    """`fingerprint` changes with the files and with the way they are read."""
+
+    task: Task
+    classes: list[str]
+    train: Samples
+    val: Samples
+    fingerprint: str
+
+    @property
+    def channels(self) -> int:
+        return len(self.classes) or 1
+
+
+def load(task: Task, root: Path, recipe: Recipe, cache: Path, *, holdout: bool = False) -> TaskData:
+    """Read and check every file of a task. With `holdout`, a fifth of the training split stands in for val."""
+    height, width = recipe.size
+    uncropped = round(height / recipe.crop), round(width / recipe.crop)
+    names, train, train_key = _split(task, root, "train", uncropped, cache)
+    _, val, val_key = _split(task, root, "train" if holdout else "val", recipe.size, cache)
+    if holdout:  # in ten runs, since neighbouring files are often frames of one video
+        aside = np.arange(len(train)) * min(10 * HELD_OUT, len(train)) // len(train) % HELD_OUT == 0
+        train, val = train[~aside], val[aside]
+    train = train[task.part[0] - 1 :: task.part[1]]
+    if task.kind != "regression":
+        names, lookup = _classes(task, names)
+        train, val = (_relabelled(each, lookup, task) for each in (train, val))
+    _check(task, train, val)
+    return TaskData(task, names, train, val, fingerprint(train_key, val_key, holdout, task.keep, task.part))
+
+
+def _split(task: Task, root: Path, name: str, size: Size, cache: Path) -> tuple[list[str], Samples, str]:
+    folder = root / task.folder
+    split = READERS[task.reader](folder, task, name)
+    if not split.examples:
+        raise DenseCLError(f"The {name} split in {folder} is empty.")
+    reading = msgspec.structs.replace(task, name="", steps=1, epochs=None, keep=(), part=(1, 1), copy=None)
+    try:
+        key = fingerprint(reading, name, size, split.classes, [(ascii(f.parent.name), stamp(f)) for f in split.files])
+    except OSError as error:
+        raise DenseCLError(f"Could not read {error.filename}: {error.strerror}.") from error
+    images, targets = decoded(split, size, cache / key, f"Reading {task.name} ({name})")
+    return split.classes, Samples(images, targets, np.arange(len(images))), key
+
+
+def _classes(task: Task, names: list[str]) -> tuple[list[str], np.ndarray]:
+    """The task's class names, and its class for each id. In a mask, the classes left out become class 0."""
+    for each in task.keep:
+        densecl.check_choice("class", each, range(len(names)) if isinstance(each, int) else names)
+    kept = [each if isinstance(each, int) else names.index(each) for each in task.keep] or list(range(len(names)))
+    other = ["other"] if task.keep and task.kind == "segmentation" else []
+    lookup = np.full(len(names) + 1, 0 if other else VOID)
+    lookup[kept], lookup[VOID] = len(other) + np.arange(len(kept)), IGNORED
+    chosen = other + [names[index] for index in kept]
+    if len(chosen) < 2 or (task.kind == "segmentation" and len(chosen) > IGNORED):
+        raise DenseCLError(f"Task {task.name!r} has {len(chosen)} classes. Choose 2 to {IGNORED} with `keep`.")
+    return chosen, lookup
+
+
+def _relabelled(samples: Samples, lookup: np.ndarray, task: Task) -> Samples:
+    """With `keep`, only the images that show one of the task's classes."""
+    samples = dataclasses.replace(samples, lookup=lookup)
+    if not task.keep:
+        return samples
+    wanted = np.append(lookup[:VOID] > (0 if task.kind == "segmentation" else VOID), False)
+    return samples[np.array([wanted[samples.targets[row]].any() for row in samples.rows], bool)]
+
+
+def _check(task: Task, train: Samples, val: Samples) -> None:
+    if len(train) < 2 or not len(val):
+        raise DenseCLError(f"Task {task.name!r} has only {len(train)} training and {len(val)} validation images.")
+    for name, samples in (("training", train), ("validation", val)):
+        labels = (batch.labels() for batch in samples.batches(64))
+        if task.kind == "regression" and all(np.isnan(each).all() for each in labels):
+            raise DenseCLError(f"No {name} depth map of task {task.name!r} has a reading.")
+        if task.kind == "segmentation" and all(np.isin(each, (0, IGNORED)).all() for each in labels):
+            raise DenseCLError(
+                f"The {name} masks of task {task.name!r} hold nothing but class 0 and void, which is 255 by default. "
+                "For binary masks, set values = [0, 255]."
+            )

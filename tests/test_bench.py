@@ -1,0 +1,207 @@
+"""`densecl bench` on tiny folders: what it writes, what it reuses, and what it refuses."""
+
+import csv
+import json
+import re
+from pathlib import Path
+
+import folders
+import msgspec
+import pytest
+import safetensors.torch
+import segmentation_models_pytorch as smp
+import torch
+from test_cli import run
+from tiny import assert_same_state
+
+import densecl
+from densecl_benchmarks import training
+from densecl_benchmarks.bench import Options, bench, methods, networks
+from densecl_benchmarks.bench import run as runs
+from densecl_benchmarks.data import load
+from densecl_benchmarks.evaluation import score
+from densecl_benchmarks.scenario import Recipe, built_in, read_scenario
+
+ARCH = "pspnet:tu-test_resnet"
+SCENARIO = """
+title = "<b>Mine</b>"
+compare = ["=weak", "multitask"]
+
+[training]
+size = [32, 32]
+batch = 4
+
+[methods."=weak"]
+regularizers = { ewc = { strength = 1 } }
+
+[[tasks]]
+name = "colours"
+reader = "masks"
+classes = ["<script>", "$\\\\x$", "blue"]
+steps = 12
+
+[[tasks]]
+name = "depth"
+reader = "depth"
+scale = 1000
+epochs = 2
+
+[[tasks]]
+name = "again"
+reader = "masks"
+classes = ["<script>", "$\\\\x$", "blue"]
+copy = "colours"
+steps = 3
+"""
+
+
+@pytest.fixture(scope="module")
+def data(tmp_path_factory):
+    root = tmp_path_factory.mktemp("data")
+    folders.learnable(root)
+    (root / "mine.toml").write_text(SCENARIO)
+    return root
+
+
+def options(data, out, **changes):
+    return Options(data, out, **{"architectures": [ARCH], "pretrained": False, "forward_transfer": False} | changes)
+
+
+def count_steps(monkeypatch, kill_at=None):
+    taken, step = [], training.Training._step
+
+    def counted(self, head, *rest):
+        if len(taken) == kill_at:
+            raise KeyboardInterrupt
+        taken.append(head)
+        step(self, head, *rest)
+
+    monkeypatch.setattr(training.Training, "_step", counted)
+    return taken
+
+
+def test_a_users_scenario_gives_results_a_report_and_checkpoints(data, tmp_path, monkeypatch):
+    taken = count_steps(monkeypatch)
+    command = ["bench", data / "mine.toml", "--data", data, "--arch", ARCH, "--no-pretrained", "--out", tmp_path]
+    run(*command, "--seeds", 0, 1)
+    # Once a seed, and one epoch before each of multitask's.
+    assert taken.count("colours") == 2 * (12 + 2 * 2 + 2 * 2)
+    results = json.loads((tmp_path / "mine/results.json").read_text())
+    by_method = {entry["method"]: entry for entry in results["runs"] if entry["seed"] == 0}
+    assert list(by_method) == ["finetune", "frozen", "=weak", "multitask"]
+    assert len(by_method["finetune"]["tried"]) == 3
+    assert by_method["finetune"]["summary"]["learned"] == by_method["frozen"]["summary"]["kept"] == 100
+    assert "forward transfer" in by_method["=weak"]["summary"]
+
+    cl = densecl.wrap(smp.PSPNet("tu-test_resnet", None, classes=3), {"colours": "segmentation_head"}, ["ewc"])
+    cl.load(tmp_path / by_method["=weak"]["checkpoint"])
+    scenario = read_scenario(str(data / "mine.toml"))
+    depth = load(scenario.tasks[1], data, scenario.training, tmp_path / "cache")
+    assert score(cl, "depth", depth.val).value == pytest.approx(by_method["=weak"]["outcome"]["scores"][2][1]["value"])
+
+    page = (tmp_path / "mine/report.html").read_text(encoding="utf-8")
+    assert "&lt;script&gt;" in page and "<script>" not in page and "<b>Mine" not in page
+    assert all(source.startswith("data:") for source in re.findall(r'(?:src|href)="([^"]*)', page))
+    with (tmp_path / "mine/results.csv").open(encoding="utf-8") as file:
+        assert {row["method"] for row in csv.DictReader(file)} == {"finetune", "frozen", "'=weak", "multitask"}
+
+    taken.clear()
+    run(*command, "--seeds", "1,0", "--method", "multitask")
+    assert "colours" not in taken
+
+
+def test_a_killed_run_resumes_to_the_same_weights(data, tmp_path, monkeypatch):
+    def weights(out):
+        results = bench(str(data / "mine.toml"), options(data, tmp_path / out, methods=["default"]))
+        return safetensors.torch.load_file(tmp_path / out / results.runs[-1].checkpoint)
+
+    monkeypatch.setitem(methods.METHODS, "finetune", methods.METHODS["frozen"])
+    monkeypatch.setattr(runs, "SAVE_EVERY", 0)
+    with monkeypatch.context() as patch:
+        whole = count_steps(patch)
+        unbroken = weights("unbroken")
+    for kill_at in (5, len(whole) - 5 - 5, 3):  # in the first task, then in each of the last run's
+        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+            count_steps(patch, kill_at)
+            weights("killed")
+    rest = count_steps(monkeypatch)
+    assert_same_state(weights("killed"), unbroken)
+    assert rest == ["again"] * 2
+
+
+def test_own_weights_take_the_place_of_the_first_task(data, tmp_path, monkeypatch):
+    safetensors.torch.save_model(smp.PSPNet("tu-test_resnet", None, classes=3), tmp_path / "own.safetensors")
+    taken = count_steps(monkeypatch)
+    chosen = options(data, tmp_path, methods=["frozen"], weights=tmp_path / "own.safetensors")
+    bench(str(data / "mine.toml"), chosen)
+    assert set(taken) == {"depth", "again"}
+    with pytest.raises(densecl.DenseCLError, match=r"own\.safetensors"):
+        bench(str(data / "mine.toml"), options(data, tmp_path, architectures=["fpn"], weights=chosen.weights))
+
+
+def test_the_thesis_preset_and_balances(data, tmp_path):
+    (tmp_path / "sweep.toml").write_text("balances = [0.1, 0.9]\n" + SCENARIO)
+    chosen = options(data, tmp_path, methods=["ewc"], thesis=True, recipe={"size": (32, 32), "learning_rate": 1e-6})
+    results = bench(str(tmp_path / "sweep.toml"), chosen)
+    assert [entry.label for entry in results.runs[2:]] == ["ewc, balance 0.1", "ewc, balance 0.9"]
+    assert (results.recipe.optimizer, results.recipe.rotation, results.recipe.summed) == ("sgd", 10, True)
+    held = [name for name in safetensors.torch.load_file(tmp_path / results.runs[2].checkpoint) if "/anchor/" in name]
+    assert held and not any("head" in name or "added" in name for name in held)
+
+
+def test_a_diverged_run_is_reported_and_the_others_go_on(data, tmp_path):
+    chosen = options(data, tmp_path, methods=["l2"], recipe={"optimizer": "sgd", "learning_rate": 1e9})
+    results = bench(str(data / "mine.toml"), chosen)
+    assert [entry.outcome.diverged for entry in results.runs[1:]] == [False, True]
+    assert "1 of 1 diverged" in (tmp_path / "mine/report.html").read_text(encoding="utf-8")
+
+
+def test_class_folders_run_on_a_classifier(tmp_path):
+    for index, name in enumerate(f"{split}/{label}" for split in ("train", "val") for label in "abcd"):
+        folders.save(tmp_path / name / "0.png", folders.photo(index))
+    tasks = [f'[[tasks]]\nname = "{keep}"\nreader = "classes"\nkeep = {list(keep)}\nsteps = 2\n' for keep in ("ab", "cd")]
+    (tmp_path / "split.toml").write_text("".join(tasks))
+    results = bench(str(tmp_path / "split.toml"), options(tmp_path, tmp_path / "out"))
+    assert [(task.measure, task.classes) for task in results.tasks] == [("accuracy", list("ab")), ("accuracy", list("cd"))]
+    assert results.runs[-1].outcome.scores[1][1].value in (0, 50, 100)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "arguments", "message"),
+    [
+        ("steps = 12", "stpes = 12", [], "unknown field `stpes`"),
+        ("steps = 12", 'steps = "12"', [], "$.tasks[0].steps"),
+        ("steps = 12", "steps = ", [], "line 16"),
+        ("scale = 1000", "", [], "give `scale`"),
+        ('copy = "colours"', 'copy = "depth"', [], "needs the same classes"),
+        ("strength = 1", "strenght = 1", [], "strenght"),
+        ("", "", ["--method", "ewk"], "Did you mean 'ewc'"),
+        ("", "", ["--arch", "psp_net"], "Did you mean 'pspnet'"),
+        ("", "", ["--optimizer", "adam"], "'adam'"),
+    ],
+)
+def test_mistakes_are_named_before_any_training(data, tmp_path, old, new, arguments, message):
+    (tmp_path / "bad.toml").write_text(SCENARIO.replace(old, new))
+    assert message in run("bench", tmp_path / "bad.toml", "--data", data, "--out", tmp_path, *arguments, status=1)
+    assert not (tmp_path / "runs").exists()
+
+
+def test_a_scenario_saved_on_windows_is_the_same(data, tmp_path):
+    (tmp_path / "windows.toml").write_bytes(SCENARIO.replace("\n", "\r\n").encode("utf-8-sig"))
+    assert read_scenario(str(tmp_path / "windows.toml")) == read_scenario(str(data / "mine.toml"))
+
+
+def test_built_in_scenarios_are_valid_and_documented():
+    page = (Path(__file__).parents[1] / "docs" / "bench.md").read_text(encoding="utf-8")
+    for name in built_in():
+        scenario = read_scenario(name)
+        assert all(methods.find_method(each, {}, thesis=False) for each in scenario.compare)
+        assert f"`{name}`" in page
+    assert all(f"`{field.name}`" in page for field in msgspec.structs.fields(Recipe))
+
+
+def test_a_matrix_convolution_is_a_convolution():
+    layer, features = torch.nn.Conv2d(3, 5, 7, padding=3), torch.randn(2, 3, 3, 4)
+    wanted = layer(features)
+    layer.__class__ = networks.MatrixConvolution
+    torch.testing.assert_close(layer(features), wanted)
