@@ -4,7 +4,7 @@ from ._augmented import WithResponses
 from ._divergence import kl_divergence
 from ._errors import DenseCLError, PluginError, check_choice, check_number
 from ._forward import Forward
-from ._heads import Head, HeadInfo, HeadLayout
+from ._heads import Features, Head, HeadInfo, HeadLayout
 from ._hookspecs import hookimpl
 from ._inputs import Inputs
 from ._learner import Learner
@@ -19,6 +19,7 @@ from ._wrap import wrap
 
 __all__ = [
     "DenseCLError",
+    "Features",
     "Forward",
     "Head",
     "HeadInfo",

@@ -99,6 +99,11 @@ def _rebuild_heads(network: Network, saved_heads: list[dict[str, Any]]) -> Repla
         if name not in network.heads:
             _add(network, saved)
         head = network.heads[name]
+        if head.branch != saved["branch"]:
+            raise DenseCLError(
+                f"Head {name!r} has a side branch of width {saved['branch']} in the checkpoint, and of width "
+                f"{head.branch} here. Load into a fresh wrap, which adds the head as it was."
+            )
         # Only a head that has grown may differ in size, and only by being smaller here.
         grown = saved["grown"] and (head.channels or 0) < saved["channels"]
         same_size = grown or head.channels == saved["channels"]
@@ -126,7 +131,7 @@ def _add(network: Network, saved: dict[str, Any]) -> None:
         )
     copy = origin == "copy"
     channels = (network.head(like).channels if copy else None) or saved["channels"]
-    add_head(network, name, channels, kind=saved["kind"], like=like, copy=copy, module=None)
+    add_head(network, name, channels, kind=saved["kind"], like=like, copy=copy, module=None, branch=saved["branch"])
     if channels != saved["channels"]:  # one of the two has grown since the copy was made
         set_channels(network, name, saved["channels"])
 

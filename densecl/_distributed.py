@@ -12,7 +12,7 @@ def is_distributed() -> bool:
 
 
 class Synchroniser:
-    """Does for parameters outside a running DDP module what DDP does for its own."""
+    """Does for the parameters and buffers outside a running DDP module what DDP does for its own."""
 
     def __init__(self) -> None:
         self._seen = WeakIdKeyDictionary()
@@ -28,6 +28,9 @@ class Synchroniser:
             dist.all_reduce(mean, group=group)
             return mean
 
+        if ddp.broadcast_buffers:
+            for buffer in added.buffers():
+                dist.broadcast(buffer.data, dist.get_global_rank(group, 0), group=group)
         for parameter in added.parameters():
             if parameter in self._seen or not parameter.requires_grad:
                 continue

@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import nn
 
+from ._branch import Branched, affordable_width
 from ._errors import DenseCLError, check_number
 from ._heads import Head, HeadInfo, HeadLayout, Kind
 from ._hooks import plain_copy
@@ -53,6 +54,8 @@ def _describe(model: nn.Module, name: str, spec: HeadSpec | None) -> HeadInfo:
 
 
 def _layout(module: nn.Module, name: str, output: str | int | None) -> HeadLayout:
+    if isinstance(module, Branched):
+        return module.layout
     known: HeadLayout | None = registry().first("densecl_head_layout", module=module)
     return known or infer_layout(module, name, output)
 
@@ -77,9 +80,10 @@ def add_head(
     like: str | None,
     copy: bool,
     module: nn.Module | None,
+    branch: int | None,
     **settings: Any,
 ) -> None:
-    """`settings` are the head's ignore_index and background."""
+    """`branch` is a width, or None for what the model affords. `settings` are ignore_index and background."""
     _check_name(name)
     if name in network.heads:
         raise DenseCLError(f"There is a head named {name!r} already. Choose another name, or use add_classes.")
@@ -87,6 +91,9 @@ def add_head(
         raise DenseCLError(f"{name!r} is an attribute of torch's modules, so it cannot name a head.")
     check_number("channels", channels, 1, whole=True)
     template = network.head(like) if like is not None else _only_place(network)
+    while template.branch and template.like and not copy:
+        template = network.head(template.like)
+    kind = kind or (template.kind if copy or template.kind == "classification" else "segmentation")
     source = network.module(template.name)
     if module is not None:
         if copy or not isinstance(module, nn.Module):
@@ -102,6 +109,8 @@ def add_head(
     else:
         origin, size, module = "new", channels, new_head(source, template, int(channels))
         module = without_activation(module, template.name, template.output)
+        if branch != 0 and kind != "classification" and template.origin == "model":
+            module = _with_branch(network, module, template, branch, int(channels))
     if size not in (None, channels):
         raise DenseCLError(f"Head {name!r} is to have {channels} channels, but its module has {size}.")
     output = None if origin == "module" else template.output
@@ -109,17 +118,30 @@ def add_head(
         name,
         template.path,
         _layout(module, name, output),
-        kind or (template.kind if copy or template.kind == "classification" else "segmentation"),
+        kind,
         channels=int(channels),
         output=output,
         origin=origin,  # type: ignore[arg-type]
         like=template.name,
+        branch=module.width if isinstance(module, Branched) else 0,
         untrained=digest(module.parameters()),
         **settings,
     )
     network.added[name] = module.train(network.model.training)
     network.heads[name] = head
     network.recorder.refresh()
+
+
+def _with_branch(network: Network, module: nn.Module, like: HeadInfo, width: int | None, channels: int) -> nn.Module:
+    """`module` as it is if no adapter knows the model, or if the model is too small."""
+    features = registry().first("densecl_find_features", model=network.model, head=like.path)
+    if features and width is None:
+        width = affordable_width(features, sum(each.numel() for each in network.shared_parameters().values()))
+    if not features or not width:
+        return module
+    weight = next(module.parameters())
+    branched = Branched(module, _layout(module, like.name, like.output), features, width, channels)
+    return branched.to(weight.device, weight.dtype)
 
 
 def _only_place(network: Network) -> HeadInfo:

@@ -7,9 +7,10 @@ from typing import Any
 import torch.nn.functional as F
 from torch import fx, nn
 
+from ._branch import Branched
 from ._heads import HeadInfo
 from ._hooks import plain_copy
-from ._layout import FIXED, HeadTracer, unbranched
+from ._layout import FIXED, HeadTracer, as_graph, unbranched
 from ._network import Network
 from ._outputs import select_output
 
@@ -20,13 +21,40 @@ def export_head(network: Network, head: HeadInfo) -> nn.Module:
     if head.origin != "model":
         if not head.path:
             return plain_copy(network.added[head.name]).eval()
-        model.set_submodule(head.path, plain_copy(network.added[head.name]))
+        _put_in_place(model, head.path, plain_copy(network.added[head.name]).eval())
     model.eval()
     needs_densecl = any(type(module).__module__.startswith("densecl") for module in model.modules())
     places = {each.path for each in network.heads.values()}
     if network.trusted and len(places) == 1 and not needs_densecl:
         return model
     return _cut_off(model, head, always=needs_densecl) or model
+
+
+def _put_in_place(model: nn.Module, path: str, head: nn.Module) -> None:
+    if not isinstance(head, Branched):
+        model.set_submodule(path, head)
+    elif (neck := head.features.module) == path:
+        model.set_submodule(path, _ReadsItsArguments(head))
+    else:  # no hook will bring the maps, so they travel beside the head's argument
+        graph = fx.Graph()
+        maps = graph.placeholder("maps")
+        graph.output((maps, graph.call_module("neck", (maps,))))
+        model.set_submodule(neck, fx.GraphModule({"neck": model.get_submodule(neck)}, graph, "Neck"))
+        model.set_submodule(path, as_graph(_TakesPair(head), HeadTracer().trace(_TakesPair(head))))
+
+
+class _ReadsItsArguments(nn.Module):
+    def __init__(self, head: Branched) -> None:
+        super().__init__()
+        self.branched = head
+
+    def forward(self, *args: Any) -> Any:
+        return self.branched(args, *args)
+
+
+class _TakesPair(_ReadsItsArguments):
+    def forward(self, pair: Any) -> Any:  # type: ignore[override]
+        return self.branched(pair[0], pair[1])
 
 
 class _Spotter(HeadTracer):

@@ -59,6 +59,22 @@ class HeadLayout:
 
 
 @dataclass(frozen=True)
+class Features:
+    """Where a side branch finds the encoder's maps.
+
+    Attributes:
+        module: The path of the head, or of a module whose one argument is a list of maps and whose output is the
+            head's one argument. Positions count the head's arguments, or the items of that list.
+        channels: The position and the channels of each (N, C, H, W) map to read, from coarse to fine.
+        image: The position of a map of the input's size. Without one, the head's own output must have that size.
+    """
+
+    module: str
+    channels: dict[int, int]
+    image: int | None = None
+
+
+@dataclass(frozen=True)
 class HeadInfo:
     """A head as the learner knows it.
 
@@ -67,6 +83,7 @@ class HeadInfo:
         channels: None if the head's structure does not show it.
         origin: "model" for a head given to `wrap`; else how `add_head` made it.
         like: The head that an added head was modelled on.
+        branch: The width of an added head's side branch, or 0.
         consolidated: Whether a task of this head has ended, so that it is protected.
         pending: Whether it was wrapped, added or grown since its last task ended.
         grown: Whether it has ever grown.
@@ -84,6 +101,7 @@ class HeadInfo:
     output: str | int | None = None
     origin: Literal["model", "new", "copy", "module"] = "model"
     like: str | None = None
+    branch: int = 0
     consolidated: bool = False
     pending: bool = True
     grown: bool = False

@@ -50,8 +50,8 @@ class MethodHook(Hook):
             method(*self._leading, *arguments)
 
 
-class KeepStatistics(Hook):
-    """Runs a normalisation layer on its stored statistics, and leaves its train flag as the user set it."""
+class EvalMode(Hook):
+    """Runs a layer in eval mode, and leaves its train flag as the user set it."""
 
     training = False
 

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from torch.optim import Optimizer
 
     from ._forward import Forward
-    from ._heads import Head, HeadInfo, HeadLayout
+    from ._heads import Features, Head, HeadInfo, HeadLayout
     from ._regularizer import Regularizer
     from ._task import Task
 
@@ -34,6 +34,10 @@ class Providers:
     @hookspec(firstresult=True)
     def densecl_head_layout(self, module: nn.Module) -> HeadLayout | None:
         """How the head `module` is built, if this plugin knows its class."""
+
+    @hookspec(firstresult=True)
+    def densecl_find_features(self, model: nn.Module, head: str) -> Features | None:
+        """What a side branch beside the head at path `head` can read, if this plugin knows the model's family."""
 
 
 class LifeCycle:

@@ -106,9 +106,13 @@ def without_activation(head: nn.Module, name: str, output: str | int | None) -> 
     for node in found:  # a function call can only be removed from a trace
         node.replace_all_uses_with(node.all_input_nodes[0])
         graph.erase_node(node)
+    return as_graph(head, graph)
+
+
+def as_graph(module: nn.Module, traced: fx.Graph) -> fx.GraphModule:
     plain = fx.Graph()  # a new one, since a traced graph pickles its tracer
-    plain.output(plain.graph_copy(graph, {}))
-    return fx.GraphModule(head, plain, type(head).__name__)
+    plain.output(plain.graph_copy(traced, {}))
+    return fx.GraphModule(module, plain, type(module).__name__)
 
 
 def count_channels(head: nn.Module, layout: HeadLayout) -> int | None:

@@ -154,6 +154,7 @@ class Learner(nn.Module):
         *,
         copy: bool = False,
         module: nn.Module | None = None,
+        branch: bool = True,
         ignore_index: int | None = VOID,
         background: int | None = None,
     ) -> None:
@@ -161,10 +162,14 @@ class Learner(nn.Module):
 
         It is shaped like that head, with new weights and no final activation. With `copy` it is an exact copy
         instead, and with `module` your own. `kind` is "segmentation" unless it is a copy or beside a classifier.
+
+        Where there are regularizers and an adapter knows the model, a new dense head also gets a side branch, which
+        reads the encoder's maps and does most of the learning. `branch=False` leaves it out.
         """
         self._network.recorder.check_owner()
         settings: dict[str, Any] = {"kind": kind, "ignore_index": ignore_index, "background": background}
-        _editing.add_head(self._network, name, channels, like=like, copy=copy, module=module, **settings)
+        width = None if branch and self.regularizers else 0
+        _editing.add_head(self._network, name, channels, like=like, copy=copy, module=module, branch=width, **settings)
         self._current = name
         self._optimizers.update({})
         recompile()

@@ -9,10 +9,11 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from ._activations import ActivationWatch
+from ._branch import Branched, damped
 from ._distributed import Synchroniser
 from ._errors import DenseCLError
 from ._heads import HeadInfo
-from ._hooks import Handles, KeepStatistics, MethodHook, strip_hooks
+from ._hooks import EvalMode, Handles, MethodHook, strip_hooks
 from ._inputs import Inputs
 from ._outputs import select_output
 from ._parameters import ParameterTable
@@ -20,6 +21,7 @@ from ._record import Record
 from ._tensors import version
 
 NORMALISATION = nn.modules.batchnorm._NormBase
+DROPOUT = nn.modules.dropout._DropoutNd
 _owners: weakref.WeakValueDictionary[int, "Recorder"] = weakref.WeakValueDictionary()
 
 
@@ -98,6 +100,8 @@ class Recorder:
         handles = self._handles
         handles.clear()
         handles.before(self.model, MethodHook(self._begin), with_kwargs=True)
+        for path in {each.features.module for each in self.added.values() if isinstance(each, Branched)}:
+            handles.before(self.model.get_submodule(path), MethodHook(self._see_maps, path))
         for path in dict.fromkeys(self.heads[name].path for name in self.added):
             handles.before(self.model.get_submodule(path), MethodHook(self._feed_added, path), with_kwargs=True)
         for name, head in self.heads.items():
@@ -111,19 +115,23 @@ class Recorder:
         for layer in self.layers:
             handles.after(self.model.get_submodule(layer), MethodHook(self._see_features, layer))
         handles.after(self.model, MethodHook(self._end))
-        for module in self._old_normalisation() if self.keeps_statistics else ():
-            hook = KeepStatistics()
+        for module in self._held_in_eval_mode() if self.keeps_statistics else ():
+            hook = EvalMode()
             handles.before(module, hook)
             handles.after(module, hook, always_call=True)
 
-    def _old_normalisation(self) -> list[nn.Module]:
+    def _held_in_eval_mode(self) -> list[nn.Module]:
+        """Old normalisation layers and, while a side branch learns, old dropout layers.
+
+        The teacher has no dropout, so distillation would otherwise drive the shared layers away from its weights.
+        """
         new = [name for name in self.added if not self.heads[name].consolidated]
         live = {module for name in new for module in self.added[name].modules()} - set(self.model.modules())
-        return [
-            module
-            for module in self._modules
-            if isinstance(module, NORMALISATION) and module.track_running_stats and module not in live
-        ]
+        old = [module for module in self._modules if module not in live]
+        held: list[nn.Module] = [each for each in old if isinstance(each, NORMALISATION) and each.track_running_stats]
+        if any(self.heads[name].branch for name in new):
+            held += [each for each in old if isinstance(each, DROPOUT) or type(each).__name__ == "DropPath"]  # timm's
+        return held
 
     @staticmethod
     def _taps_scores(head: HeadInfo) -> bool:
@@ -158,7 +166,12 @@ class Recorder:
         if self.current and self._aside is None:
             self.current.weights_version = self.table.version()
             self.last[self.current.grad_enabled] = self.current
+            self.current.maps.clear()
         self.current = None
+
+    def _see_maps(self, path: str, module: nn.Module, args: tuple[Any, ...]) -> None:
+        if self.current:
+            self.current.maps[path] = args[0] if isinstance(args[0], list | tuple) else args
 
     def _feed_added(self, path: str, host: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         for name, module in self.added.items():
@@ -166,6 +179,12 @@ class Recorder:
                 continue
             _follow(module, host)
             inputs = Inputs(args, kwargs)
+            if isinstance(module, Branched):
+                if self.current is None:  # the head was called by itself, and nothing is recorded
+                    continue
+                inputs = Inputs((self.current.maps[module.features.module], *args), kwargs)
+                if self._aside is None and not self.heads[name].consolidated:
+                    inputs = inputs.map(damped)
             if _starts_in_place(module) or _starts_in_place(host):
                 inputs = inputs.map(Tensor.clone)
             with contextlib.suppress(_Enough):

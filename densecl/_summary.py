@@ -31,6 +31,7 @@ def _head(head: HeadInfo, current: str | None) -> str:
     facts = [
         head.kind,
         head.channels and f"{head.channels} channel{'s' * (head.channels > 1)}",
+        head.branch and "side branch",
         head.grown_from and f"grown from {head.grown_from}",
         head.consolidated and "consolidated",
         head.name == current and "current",

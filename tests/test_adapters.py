@@ -187,7 +187,7 @@ def test_fcn8s_takes_any_size_and_starts_at_zero(size):
 
 def test_fcn8s_upsamples_bilinearly_also_in_new_and_grown_heads():
     cl = densecl.wrap(FCN8s(2, pretrained=False, width=1 / 16))
-    cl.add_head("new", 3)
+    cl.add_head("new", 3, branch=False)
     cl.add_classes("main", 1)
     scores = torch.randn(1, 3, 5, 5)
     for head in (cl.model.head, cl.added["new"]):

@@ -5,22 +5,22 @@ import json
 import re
 from pathlib import Path
 
-import folders
 import msgspec
 import pytest
 import safetensors.torch
 import segmentation_models_pytorch as smp
 import torch
-from test_cli import run
-from tiny import assert_same_state
 
 import densecl
+import folders
 from densecl_benchmarks import training
 from densecl_benchmarks.bench import Options, bench, methods, networks
 from densecl_benchmarks.bench import run as runs
 from densecl_benchmarks.data import load
 from densecl_benchmarks.evaluation import score
 from densecl_benchmarks.scenario import Recipe, built_in, read_scenario
+from test_cli import run
+from tiny import assert_same_state
 
 ARCH = "pspnet:tu-test_resnet"
 SCENARIO = """
@@ -159,10 +159,15 @@ def test_a_diverged_run_is_reported_and_the_others_go_on(data, tmp_path):
 def test_class_folders_run_on_a_classifier(tmp_path):
     for index, name in enumerate(f"{split}/{label}" for split in ("train", "val") for label in "abcd"):
         folders.save(tmp_path / name / "0.png", folders.photo(index))
-    tasks = [f'[[tasks]]\nname = "{keep}"\nreader = "classes"\nkeep = {list(keep)}\nsteps = 2\n' for keep in ("ab", "cd")]
+    tasks = [
+        f'[[tasks]]\nname = "{keep}"\nreader = "classes"\nkeep = {list(keep)}\nsteps = 2\n' for keep in ("ab", "cd")
+    ]
     (tmp_path / "split.toml").write_text("".join(tasks))
     results = bench(str(tmp_path / "split.toml"), options(tmp_path, tmp_path / "out"))
-    assert [(task.measure, task.classes) for task in results.tasks] == [("accuracy", list("ab")), ("accuracy", list("cd"))]
+    assert [(task.measure, task.classes) for task in results.tasks] == [
+        ("accuracy", list("ab")),
+        ("accuracy", list("cd")),
+    ]
     assert results.runs[-1].outcome.scores[1][1].value in (0, 50, 100)
 
 

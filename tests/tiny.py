@@ -11,7 +11,7 @@ from torch import nn
 import densecl
 
 HEADS = {"old": "head"}
-STRENGTH = 1000  # of ewc, by default
+STRENGTH = 2000  # of ewc, by default
 
 
 class Net(nn.Module):

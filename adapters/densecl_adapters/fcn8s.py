@@ -107,3 +107,11 @@ def densecl_head_layout(module: nn.Module) -> densecl.HeadLayout | None:
     return densecl.HeadLayout(
         layers=("score8", "score16", "score32"), mixers=("up32", "up16", "up8"), initialise=_initialise_head
     )
+
+
+@densecl.hookimpl
+def densecl_find_features(model: nn.Module, head: str) -> densecl.Features | None:
+    if not isinstance(model, FCN8s) or head != "head":
+        return None
+    layers = {2: model.head.score32, 1: model.head.score16, 0: model.head.score8}
+    return densecl.Features("head", {position: layer.in_channels for position, layer in layers.items()})

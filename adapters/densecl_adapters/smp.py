@@ -1,5 +1,7 @@
 """Every decoder of segmentation-models-pytorch. Their heads are plain enough for densecl to read by itself."""
 
+from typing import Any
+
 from torch import nn
 
 import densecl
@@ -11,3 +13,15 @@ from ._family import derives_from
 def densecl_find_head(model: nn.Module) -> densecl.Head | None:
     known = derives_from(model, "segmentation_models_pytorch", "SegmentationModel")
     return densecl.Head("segmentation_head") if known else None
+
+
+@densecl.hookimpl
+def densecl_find_features(model: Any, head: str) -> densecl.Features | None:
+    # DPT and users' subclasses have a forward of their own, which may not go straight from decoder to head.
+    usual = type(model).forward.__module__ == "segmentation_models_pytorch.base.model"
+    if not usual or head != "segmentation_head":
+        return None
+    channels = model.encoder.out_channels  # the image's, then those at strides 2, 4, 8...
+    last = len(channels) - 1
+    read = {level: channels[level] for level in (last, 3, 2) if level <= last and channels[level]}
+    return densecl.Features("decoder", read, image=0)

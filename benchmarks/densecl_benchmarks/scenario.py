@@ -81,7 +81,7 @@ class Recipe(Table, frozen=True):
 
 class Method(Table, frozen=True):
     regularizers: dict[str, dict[str, Any]] = {}
-    adapter: bool = False
+    branch: bool = False
     norm: Literal["frozen", "live"] = "frozen"
     balance: Share | None = None
     trains: Literal["all", "head", "every task"] = "all"

@@ -22,7 +22,7 @@ class Distill(densecl.Regularizer):
 
     def __init__(
         self,
-        strength: float = 4.0,
+        strength: float = 1.0,
         temperature: float = 1.0,
         regression: Literal["l1", "l2"] = "l2",
         reduction: Literal["mean", "sum"] = "mean",

@@ -21,7 +21,7 @@ class EWC(densecl.WeightPenalty):
 
     def __init__(
         self,
-        strength: float = 1000.0,
+        strength: float = 2000.0,
         fisher: Literal["pixel", "empirical"] = "pixel",
         samples: int | None = 512,
         **options: Any,

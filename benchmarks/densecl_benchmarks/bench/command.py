@@ -60,7 +60,8 @@ def bench(name: str, options: Options) -> Results:
 
     validation = "a fifth of the training split" if options.holdout else "the validation split"
     results = Results(scenario.title or Path(name).stem, list(map(_facts, tasks)), recipe, validation, device.type)
-    folder, pictured = options.out / Path(name).stem, {}
+    folder = options.out / Path(name).stem
+    pictured: dict[tuple[str, str], Run] = {}
     console = Console(markup=False, highlight=False, emoji=False)
     for architecture, (label, method) in itertools.product(chosen, methods):
         start = Run(tasks, architecture, recipe, method, 0, 0, device, options.out / "runs", options.weights)
@@ -75,7 +76,8 @@ def bench(name: str, options: Options) -> Results:
         report.write(results, tasks, {key: run.predictions() for key, run in pictured.items()}, folder / "report.html")
     for each in results.architectures:
         table = tables.before_and_after(results, each)
-        shown = rich.table.Table(*table.header, title=f"{results.title}: {each}", box=box.SIMPLE_HEAD)
+        columns = [rich.table.Column(heading, overflow="fold") for heading in table.header]
+        shown = rich.table.Table(*columns, title=f"{results.title}: {each}", box=box.SIMPLE_HEAD, padding=(0, 1, 0, 0))
         for row in table.rows:
             shown.add_row(*row)
         console.print(shown)

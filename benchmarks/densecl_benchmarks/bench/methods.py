@@ -15,7 +15,7 @@ METHODS = {
     BASELINE: Method(norm="live", rates=(1, 3, 10)),
     "multitask": Method(trains="every task", rates=(3,)),
     "joint": Method({"distill": {}, "ewc": {}}),
-    "default": Method({"distill": {}, "ewc": {}}, adapter=True),
+    "default": Method({"distill": {}, "ewc": {}}, branch=True, rates=(10,)),
 }
 
 # Lokegaonkar, Continual Learning for Deep Dense Prediction, sections 4.1 and 4.4.

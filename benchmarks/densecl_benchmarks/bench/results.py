@@ -3,7 +3,7 @@
 import csv
 import math
 import statistics
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 import msgspec
@@ -100,7 +100,7 @@ class Results(msgspec.Struct):
             header = ["architecture", "method", "balance", "seed", "learning_rate", "after", "task", "measure", "value"]
             csv.writer(file).writerows([header, *(map(_as_text, row) for row in self._rows())])
 
-    def _rows(self) -> Iterator[list[object]]:
+    def _rows(self) -> Iterator[Sequence[object]]:
         for entry in self.runs:
             run = [entry.architecture, entry.method, entry.balance, entry.seed, entry.learning_rate]
             for after, row in zip(self.tasks, entry.outcome.scores, strict=False):

@@ -34,7 +34,6 @@ class Outcome(msgspec.Struct):
     scores: list[list[Score]] = []
     seconds: float = 0.0
     loading_seconds: float = 0.0
-    added_parameters: float = 0.0
     diverged: bool = False
     format: int = 1
 
@@ -127,7 +126,7 @@ class Run:
         data, method, recipe = self.tasks[index], self.method, self.recipe
         seed, clock = 1000 * self.seed + index, time.perf_counter()
         if index and not saved:
-            self._begin_task(cl, index, seed, outcome)
+            self._begin_task(cl, index, seed)
         name = recipe.optimizer if index else recipe.first_optimizer
         optimizer = make_optimizer(cl, name, self.rate, recipe.weight_decay)
         taught = self.tasks[: index + 1] if method.trains == "every task" else [data]
@@ -158,14 +157,15 @@ class Run:
         outcome.scores.append(scores)
         book_time()
 
-    def _begin_task(self, cl: densecl.Learner, index: int, seed: int, outcome: Outcome) -> None:
+    def _begin_task(self, cl: densecl.Learner, index: int, seed: int) -> None:
         ended, data = self.tasks[index - 1], self.tasks[index]
         torch.manual_seed(seed)
         shuffled = ended.train[np.random.default_rng(seed).permutation(len(ended.train))]
         cl.consolidate(_Loader(shuffled, self.recipe, self.device), ended.task.name)
         torch.manual_seed(seed)  # so that every method starts from the same head
         copied = data.task.copy
-        cl.add_head(data.task.name, data.channels, data.task.kind, like=copied, copy=copied is not None)
+        name, branch = data.task.name, self.method.branch
+        cl.add_head(name, data.channels, data.task.kind, like=copied, copy=copied is not None, branch=branch)
 
     def _scores(self, cl: densecl.Learner, index: int) -> list[Score]:
         return [score(cl, each.task.name, each.val, self.recipe.batch) for each in self.tasks[: index + 1]]

@@ -1,0 +1,129 @@
+"""The side branch that a new head gets by default."""
+
+import copy
+import pickle
+
+import pytest
+import segmentation_models_pytorch as smp
+import torch
+import torch.nn.functional as F
+
+import densecl
+from densecl._branch import DAMPING
+from densecl_adapters import FCN8s
+from tiny import assert_near, disturb
+
+MODELS = {
+    "deeplab": lambda: smp.DeepLabV3Plus("resnet18", encoder_weights=None, classes=3, activation="softmax2d"),
+    "pspnet": lambda: smp.PSPNet("tu-resnet18", encoder_weights=None, classes=3),
+    "fcn8s": lambda: FCN8s(3, pretrained=False, width=1 / 8),
+}
+
+
+def learner(name="pspnet", **options):
+    cl = densecl.wrap(MODELS[name](), **options)
+    disturb(cl, 0.01)
+    cl.consolidate([torch.randn(1, 3, 64, 64)])
+    return cl
+
+
+def count(module):
+    return sum(parameter.numel() for parameter in module.parameters())
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_a_branch_stays_in_budget_and_survives_growing_copying_saving_and_export(name, tmp_path):
+    cl, x = learner(name), torch.randn(2, 3, 64, 96)
+    cl.add_head("new", 4)
+    head = cl.added["new"]
+    assert 0 < count(head.lateral) + count(head.merge) < 0.02 * count(cl.model)
+    disturb(head, 0.05)
+    cl.consolidate([x])
+    assert cl.regularizers["ewc"].importance["added.new.lateral.0.0.weight"].any()
+    before = cl.eval()(x)["new"]
+    assert cl.penalty().item() < 1e-5
+
+    cl.add_head("twin", 4, like="new", copy=True)
+    cl.add_head("depth", 1, "regression", like="new")
+    cl.add_classes("new", 2)
+    outputs = cl(x)
+    assert_near(outputs["twin"], before)
+    assert_near(outputs["new"][:, :4], before)
+    assert outputs["depth"].shape == (2, 1, 64, 96)
+
+    cl.save(tmp_path / "state")
+    fresh = densecl.wrap(MODELS[name]())
+    fresh.load(tmp_path / "state")
+    assert all(torch.equal(output, outputs[head]) for head, output in fresh.eval()(x).items())
+    saved = pickle.dumps(cl.unwrap("new"))
+    assert b"densecl" not in saved
+    assert_near(pickle.loads(saved)(x), outputs["new"])
+    assert_near(torch.export.export(cl.unwrap("new"), (x,)).module()(x), outputs["new"])
+
+
+def test_shared_layers_get_a_damped_gradient_only_while_the_head_is_new():
+    cl, x = learner(regularizers=["l2"]).eval().double(), torch.randn(2, 3, 32, 32, dtype=torch.float64)
+    cl.add_head("new", 2)
+    disturb(cl.added, 0.05)
+
+    def slope(model, output):
+        return torch.autograd.grad(output.square().sum(), next(model.encoder.parameters()))[0]
+
+    plain = cl.unwrap("new")
+    whole = slope(plain, plain(x))
+    assert_near(slope(cl.model, cl(x)["new"]), DAMPING * whole)
+    cl.consolidate()
+    assert_near(slope(cl.model, cl(x)["new"]), whole)
+
+
+@pytest.mark.parametrize("branch", [True, False])
+def test_old_dropout_rests_while_a_branch_learns(branch):
+    cl, x = learner().train(), torch.randn(2, 3, 32, 32)
+    cl.add_head("new", 2, branch=branch)
+    assert torch.equal(cl(x)["main"], cl(x)["main"]) == branch
+    assert all(module.training for module in cl.modules())
+
+
+def test_a_branch_trains_on_one_image_whose_coarsest_map_is_one_pixel():
+    cl = learner("fcn8s").train()
+    cl.add_head("new", 2)
+    cl(torch.randn(1, 3, 32, 32))
+    assert cl.heads["new"].branch and cl.loss(torch.zeros(1, 32, 32)).isfinite()
+    assert all(module.training for module in cl.modules())
+
+
+def test_fine_tuning_copies_and_unknown_models_get_no_branch():
+    class Mine(smp.PSPNet):
+        def forward(self, x):
+            return self.segmentation_head(2 * self.decoder(self.encoder(x)))
+
+    mine = densecl.wrap(Mine("tu-resnet18", encoder_weights=None, classes=3))
+    for cl, options in [(learner(regularizers=()), {}), (learner(), {"copy": True}), (mine, {})]:
+        cl.add_head("new", 3, **options)
+        assert count(cl.added) == count(cl.model.segmentation_head)
+
+
+def test_a_checkpoint_with_another_branch_is_refused(tmp_path):
+    cl, other = learner(), learner()
+    cl.add_head("new", 2)
+    cl.save(tmp_path / "state")
+    other.add_head("new", 2, branch=False)
+    with pytest.raises(densecl.DenseCLError, match="side branch"):
+        other.load(tmp_path / "state")
+
+
+def test_a_branch_learns_detail_that_the_head_alone_cannot():
+    start, x = learner(), F.interpolate(torch.randn(4, 3, 8, 8), scale_factor=4)
+    losses = {}
+    for branch in (False, True):
+        cl = copy.deepcopy(start).train()
+        cl.model.requires_grad_(False)
+        cl.add_head("new", 2, branch=branch)
+        optimizer = torch.optim.AdamW(cl.parameters(), 2e-3)
+        for _ in range(30):
+            cl(x)
+            losses[branch] = cl.loss((x[:, 0] > 0).long())
+            optimizer.zero_grad()
+            losses[branch].backward()
+            optimizer.step()
+    assert losses[True] < losses[False] / 2
