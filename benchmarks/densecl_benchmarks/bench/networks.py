@@ -81,4 +81,5 @@ class MatrixConvolution(nn.Conv2d):
 
     def forward(self, features: Tensor) -> Tensor:
         patches = F.unfold(features, self.kernel_size, padding=self.kernel_size[0] // 2).transpose(1, 2)
+        patches = patches.contiguous()  # or a frozen weight is copied for every image
         return F.linear(patches, self.weight.flatten(1), self.bias).transpose(1, 2).unflatten(2, features.shape[2:])
