@@ -13,7 +13,8 @@ from ..data.samples import IGNORED
 from .results import Entry, Results
 from .run import examples
 
-PALETTE = np.array([matplotlib.colormaps["tab20"](index * 2 % 20 + index // 10 % 2) for index in range(IGNORED)])
+_HUES = [matplotlib.colormaps[name](index) for name in ("tab20", "tab20b") for index in range(20)]
+PALETTE = np.array([(0.93, 0.93, 0.93, 1), *np.resize(_HUES[::2] + _HUES[1::2], (IGNORED - 1, 4)), (0, 0, 0, 1)])
 TEXT: dict[str, Any] = {"parse_math": False}  # users' names stay text
 
 
@@ -65,5 +66,5 @@ def side_by_side(data: TaskData, predictions: Mapping[str, np.ndarray]) -> Figur
             elif data.task.kind == "regression":
                 axes.imshow(value, "magma_r", vmin=0, vmax=np.nan_to_num(truth).max())
             else:
-                axes.imshow(np.vstack([PALETTE, [0, 0, 0, 1]])[value], interpolation="nearest")
+                axes.imshow(PALETTE[value], interpolation="nearest")
     return figure
