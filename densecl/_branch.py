@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
 
 from ._heads import Features, HeadLayout
 
@@ -17,6 +17,8 @@ WIDTHS = range(64, 7, -8)
 # before a normalisation, and a factor after the last layer, make its steps count for more.
 START, GAIN = 0.1, 4.0
 DAMPING = 0.05
+
+fx.wrap("max")  # so that unwrap can trace it
 
 
 def affordable_width(features: Features, shared: int) -> int:
@@ -54,7 +56,7 @@ class Branched(nn.Module):
             level = _through(lateral, maps[position])
             decoded = _through(merge, level if decoded is None else level + _resized(decoded, level.shape[-2:]))
         plain, correction = self.head(*args), GAIN * self.correction(decoded)
-        finer = [torch.sym_max(plain.shape[axis], correction.shape[axis]) for axis in (-2, -1)]
+        finer = [max(plain.shape[axis], correction.shape[axis]) for axis in (-2, -1)]
         scores: Tensor = self.scores(_resized(plain, finer) + _resized(correction, finer))
         return scores if self.features.image is None else _resized(scores, maps[self.features.image].shape[-2:])
 

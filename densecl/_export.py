@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch.nn.functional as F
-from torch import fx, nn
+from torch import Tensor, fx, nn
 
 from ._branch import Branched
 from ._heads import HeadInfo
@@ -37,7 +37,7 @@ def _put_in_place(model: nn.Module, path: str, head: nn.Module) -> None:
         model.set_submodule(path, _ReadsItsArguments(head))
     else:  # no hook will bring the maps, so they travel beside the head's argument
         graph = fx.Graph()
-        maps = graph.placeholder("maps")
+        maps = graph.placeholder("maps", list[Tensor])
         graph.output((maps, graph.call_module("neck", (maps,))))
         model.set_submodule(neck, fx.GraphModule({"neck": model.get_submodule(neck)}, graph, "Neck"))
         model.set_submodule(path, as_graph(_TakesPair(head), HeadTracer().trace(_TakesPair(head))))
@@ -53,7 +53,7 @@ class _ReadsItsArguments(nn.Module):
 
 
 class _TakesPair(_ReadsItsArguments):
-    def forward(self, pair: Any) -> Any:  # type: ignore[override]
+    def forward(self, pair: tuple[list[Tensor], Tensor]) -> Tensor:  # type: ignore[override]
         return self.branched(pair[0], pair[1])
 
 
