@@ -3,16 +3,20 @@
 import contextlib
 import inspect
 import itertools
+import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils.data import DataLoader, Dataset, IterableDataset, SequentialSampler
+from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset, SequentialSampler
 
 from ._errors import DenseCLError
 from ._inputs import Inputs
+from ._isolation import private_randomness
+from ._ranks import gathered, place
+from ._tensors import digest
 
 Unpack = Callable[[Any], Any]
 INPUT_KEYS = ("image", "images", "img", "input", "inputs", "pixel_values", "x")
@@ -54,6 +58,35 @@ class Batches:
                 break
         if not seen:
             raise DenseCLError("The loader is empty: it gave no images. A generator can be read only once.")
+
+    def is_one_ranks_share(self) -> bool:
+        """Whether the loader says that other ranks have the rest of the data."""
+        samplers = [getattr(self.source, name, None) for name in ("sampler", "batch_sampler")]
+        samplers.append(getattr(samplers[1], "sampler", None))
+        accelerates = type(self.source).__module__.startswith("accelerate")
+        return place()[1] > 1 and (accelerates or any(isinstance(each, DistributedSampler) for each in samplers))
+
+    def share(self, samples: int | None = None) -> Iterator[tuple[Inputs, Tensor | None, range]]:
+        """This rank's part of `read`, and each image's place among all. The ranks may be given the same data or not."""
+        (rank, ranks), seen = place(), 0
+        if ranks > 1 and not self.is_one_ranks_share() and self._same_on_all_ranks():
+            for inputs, target in self.read(samples):
+                rows = slice((rank - seen) % ranks, None, ranks)
+                if numbers := range(seen, seen := seen + inputs.count)[rows]:
+                    yield inputs.rows(rows), None if target is None else target[rows], numbers
+            return
+        own = samples and max(1, len(range(rank, samples, ranks)))
+        for inputs, target in replace(self, source=_own_part(self.source, samples)).read(own):
+            yield inputs, target, range(seen * ranks + rank, (seen := seen + inputs.count) * ranks, ranks)
+
+    def _same_on_all_ranks(self) -> bool:
+        ahead = self.source
+        if isinstance(ahead, Iterator):
+            first = list(itertools.islice(ahead, 1))
+            self.source, ahead = itertools.chain(first, ahead), first
+        with private_randomness():
+            inputs, _ = next(replace(self, source=ahead).read())
+        return len(set(gathered(digest(inputs.tensors)))) == 1
 
     def _split(self, batch: Any) -> tuple[Inputs, Tensor | None]:
         batch = self.unpack(batch) if self.unpack else batch
@@ -103,20 +136,34 @@ class Batches:
         return False
 
 
-def _spread_out(source: Iterable[Any], samples: int | None) -> Iterable[Any]:
+def _spread_out(source: Any, samples: int | None) -> Iterable[Any]:
     """An unshuffled loader's first images are often one video or one class, so sample it evenly instead."""
-    if (
-        samples is None
-        or type(source) is not DataLoader
-        or source.batch_size is None
-        or type(source.sampler) is not SequentialSampler
-        or len(source.sampler) <= samples
-    ):
+    if not _is_plain_loader(source, SequentialSampler) or len(source.dataset) <= (samples or math.inf):
         return source
+    return _with_indices(source, _evenly(len(source.dataset), samples))
+
+
+def _own_part(source: Any, samples: int | None) -> Iterable[Any]:
+    """A DistributedSampler repeats images to even out the ranks, so deal the images out afresh."""
+    if not _is_plain_loader(source, DistributedSampler):
+        return source
+    rank, ranks = place()
+    return _with_indices(source, _evenly(len(source.dataset), samples)[rank::ranks])
+
+
+def _is_plain_loader(source: Any, sampler: type) -> bool:
+    return type(source) is DataLoader and source.batch_size is not None and type(source.sampler) is sampler
+
+
+def _evenly(total: int, samples: int | None) -> list[int]:
+    return torch.linspace(0, total - 1, min(total, samples or total), dtype=torch.float64).round().long().tolist()
+
+
+def _with_indices(source: Any, indices: list[int]) -> Iterable[Any]:
     return DataLoader(
         source.dataset,
         source.batch_size,
-        sampler=torch.linspace(0, len(source.sampler) - 1, samples, dtype=torch.float64).round().long().tolist(),
+        sampler=indices,
         num_workers=source.num_workers,
         collate_fn=source.collate_fn,
         worker_init_fn=source.worker_init_fn,

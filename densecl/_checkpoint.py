@@ -1,28 +1,34 @@
 """Everything a learner knows beyond its weights, as tensors, and the way back from them."""
 
 import dataclasses
-import json
-from collections.abc import Mapping
+import operator
+from collections.abc import Iterable, Mapping
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from . import _files
 from ._editing import add_head, set_channels
 from ._errors import DenseCLError
-from ._files import check_format
 from ._heads import VOID, HeadInfo
 from ._hooks import skeleton
 from ._isolation import private_randomness
 from ._kernels import empty_like
 from ._methods import Methods
 from ._network import Network
+from ._ranks import gathered, place
+from ._shards import is_sharded, whole
+from ._state import below
 from ._surgery import Replacements
 from ._teacher import Teacher
+from ._tensors import from_json, to_json
 
 FORMAT = 1
 PREFIX = "densecl."
 MANIFEST = f"{PREFIX}manifest"
+COMPILED = "_orig_mod."
 TEACHER = f"{PREFIX}teacher."
 SAVED_FIELDS = [field.name for field in dataclasses.fields(HeadInfo) if field.name != "layout"]
 
@@ -35,12 +41,24 @@ def export(network: Network, methods: Methods, teacher: Teacher | None, progress
         "regularizers": list(methods),
         "progress": progress,
     }
-    state = {MANIFEST: torch.frombuffer(bytearray(json.dumps(manifest, default=int).encode()), dtype=torch.uint8)}
+    state = {MANIFEST: to_json(manifest)}
     if teacher:
         state |= teacher.network.root.state_dict(prefix=TEACHER)
     for name, tensors in methods.call("state_dict").items():
         state |= {f"{PREFIX}regularizers.{name}/{key}": tensor for key, tensor in tensors.items()}
     return state
+
+
+def write(path: Path, state: dict[str, Tensor]) -> None:
+    """Under FSDP every rank takes part, and the first one writes."""
+    if not any(map(is_sharded, state.values())):
+        return _files.write(path, state)
+    writes = place()[0] == 0
+    try:
+        plain = {name: tensor.cpu() for name, tensor in zip(state, map(whole, state.values()), strict=True) if writes}
+        return _files.write(path, plain) if writes else None
+    finally:
+        gathered(None)  # no rank goes on before the file is there
 
 
 @dataclasses.dataclass
@@ -66,7 +84,7 @@ def restore(network: Network, methods: Methods, state: Mapping[str, Tensor], *, 
         teacher = manifest["teacher"] and _teacher(trial, manifest["teacher"], below(TEACHER, state))
         with methods.all_or_nothing():
             for name in methods:
-                own = below(f"{PREFIX}regularizers.{name}/", state)
+                own = {key: whole(each) for key, each in below(f"{PREFIX}regularizers.{name}/", state).items()}
                 copies = {key: empty_like(tensor).copy_(tensor).to(network.device) for key, tensor in own.items()}
                 methods.call("load_state_dict", name, state=copies)
         return Restored(teacher, manifest["progress"], _rebuild_heads(network, manifest["heads"]))
@@ -74,8 +92,11 @@ def restore(network: Network, methods: Methods, state: Mapping[str, Tensor], *, 
 
 def _manifest(state: Mapping[str, Tensor]) -> dict[str, Any]:
     try:
-        manifest: dict[str, Any] = json.loads(bytes(state[MANIFEST].tolist()))
-        check_format(manifest["format"], FORMAT, "The checkpoint")
+        manifest: dict[str, Any] = from_json(state[MANIFEST])
+        _files.check_format(manifest["format"], FORMAT, "The checkpoint")
+        operator.itemgetter("teacher", "regularizers", "progress")(manifest)
+        for head in manifest["heads"]:
+            operator.itemgetter(*SAVED_FIELDS)(head)
     except (KeyError, TypeError, ValueError) as error:
         raise DenseCLError(
             "This is not a checkpoint of a densecl learner. Load plain weights with cl.model.load_state_dict."
@@ -83,8 +104,14 @@ def _manifest(state: Mapping[str, Tensor]) -> dict[str, Any]:
     return manifest
 
 
-def below(prefix: str, state: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    return {name.removeprefix(prefix): tensor for name, tensor in state.items() if name.startswith(prefix)}
+def without_wrappers(state: Mapping[str, Tensor], own: Iterable[str]) -> Mapping[str, Tensor]:
+    """The state under the names that it would have without DDP and torch.compile, unless `own` names show them."""
+    outer = next((name.removesuffix(MANIFEST) for name in state if name.endswith(MANIFEST)), "")
+    if outer and not set(outer.split(".")) - {"module", "_orig_mod", ""}:
+        state = below(outer, state)
+    if any(COMPILED in name for name in state) and not any(COMPILED in name for name in own):
+        state = {name.replace(COMPILED, ""): tensor for name, tensor in state.items()}
+    return state
 
 
 def _rebuild_heads(network: Network, saved_heads: list[dict[str, Any]]) -> Replacements:

@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import nn
 
+from . import _fsdp
 from ._branch import Branched, affordable_width
 from ._errors import DenseCLError, check_number
 from ._heads import Head, HeadInfo, HeadLayout, Kind
@@ -14,7 +15,8 @@ from ._hooks import plain_copy
 from ._layout import count_channels, infer_layout, without_activation
 from ._network import Network, find_module
 from ._registry import registry
-from ._surgery import Replacements, new_head, resize_head
+from ._shards import is_sharded
+from ._surgery import Replacements, new_head, resize_head, start_as_background
 from ._tensors import digest
 
 HeadSpec = str | nn.Module | Head
@@ -127,6 +129,8 @@ def add_head(
         untrained=digest(module.parameters()),
         **settings,
     )
+    if sharded := network.recorder.table.sharded_modules():
+        _fsdp.shard_like(module, sharded)
     network.added[name] = module.train(network.model.training)
     network.heads[name] = head
     network.recorder.refresh()
@@ -153,6 +157,11 @@ def _only_place(network: Network) -> HeadInfo:
 
 def set_channels(network: Network, name: str, channels: int) -> Replacements:
     head, module = network.head(name), network.module(name)
+    if any(map(is_sharded, module.parameters())):
+        raise DenseCLError(
+            f"FSDP cannot change the size of head {name!r}. Call add_classes, or load a checkpoint with more classes, "
+            "before fully_shard."
+        )
     layers = [module.get_submodule(path) for path in head.layout.layers]
     inside = {parameter for layer in layers for parameter in layer.parameters()}
     for path, other in network.root.named_modules():
@@ -160,6 +169,8 @@ def set_channels(network: Network, name: str, channels: int) -> Replacements:
             raise DenseCLError(f"Head {name!r} shares weights with {path}, so it cannot grow. Use add_head.")
     untrained = head.untrained == digest(module.parameters())
     replacements = resize_head(module, head, channels)
+    if head.background is not None and channels > (head.channels or channels):
+        start_as_background(module, head, head.channels or 0)
     network.heads[name] = dataclasses.replace(
         head, channels=channels, grown=True, untrained=digest(module.parameters()) if untrained else None
     )

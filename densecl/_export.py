@@ -40,7 +40,8 @@ def _put_in_place(model: nn.Module, path: str, head: nn.Module) -> None:
         maps = graph.placeholder("maps", list[Tensor])
         graph.output((maps, graph.call_module("neck", (maps,))))
         model.set_submodule(neck, fx.GraphModule({"neck": model.get_submodule(neck)}, graph, "Neck"))
-        model.set_submodule(path, as_graph(_TakesPair(head), HeadTracer().trace(_TakesPair(head))))
+        paired = _TakesPair(head)
+        model.set_submodule(path, as_graph(paired, HeadTracer().trace(paired)))
 
 
 class _ReadsItsArguments(nn.Module):
@@ -52,8 +53,12 @@ class _ReadsItsArguments(nn.Module):
         return self.branched(args, *args)
 
 
-class _TakesPair(_ReadsItsArguments):
-    def forward(self, pair: tuple[list[Tensor], Tensor]) -> Tensor:  # type: ignore[override]
+class _TakesPair(nn.Module):
+    def __init__(self, head: Branched) -> None:
+        super().__init__()
+        self.branched = head
+
+    def forward(self, pair: tuple[list[Tensor], Tensor]) -> Tensor:
         return self.branched(pair[0], pair[1])
 
 

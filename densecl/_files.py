@@ -1,6 +1,8 @@
 """Reading and writing safetensors files, which hold data and never code."""
 
+import contextlib
 import os
+import time
 import uuid
 from collections.abc import Mapping
 from pathlib import Path
@@ -14,6 +16,7 @@ from ._errors import DenseCLError
 from ._tensors import is_shared
 
 Location = str | os.PathLike[str]
+ABANDONED_AFTER = 3600  # seconds. A younger partial file may be another process's.
 
 
 def write(path: Path, tensors: Mapping[str, Tensor], metadata: dict[str, str] | None = None) -> None:
@@ -27,9 +30,10 @@ def write(path: Path, tensors: Mapping[str, Tensor], metadata: dict[str, str] | 
         # safetensors refuses tied weights and parts of a larger tensor.
         plain[name] = tensor.clone() if storage.data_ptr() in seen else tensor
         seen.add(storage.data_ptr())
-    partial = path.with_name(f".{uuid.uuid4().hex}.partial")
+    partial = path.with_name(f".{uuid.uuid4().hex}.densecl-partial")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
+        _remove_abandoned(path.parent)
         try:
             save_file(plain, partial, metadata)
             with partial.open("rb+") as file:
@@ -41,6 +45,14 @@ def write(path: Path, tensors: Mapping[str, Tensor], metadata: dict[str, str] | 
         raise DenseCLError(
             f"Could not write {path}: {error}. Free disk space or choose another place. Earlier files are intact."
         ) from error
+
+
+def _remove_abandoned(folder: Path) -> None:
+    """What killed writers have left."""
+    for partial in folder.glob(".*.densecl-partial"):
+        with contextlib.suppress(OSError):
+            if time.time() - partial.stat().st_mtime > ABANDONED_AFTER:
+                partial.unlink()
 
 
 def open_mapped(path: Path) -> Any:

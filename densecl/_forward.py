@@ -1,7 +1,8 @@
 """What a regularizer is given to work out a term: the last forward pass, and the teacher's view of it."""
 
-from typing import Any
+from typing import Any, TypeVar
 
+import torch
 from torch import Tensor, nn
 
 from ._augmented import as_outputs
@@ -9,16 +10,24 @@ from ._errors import DenseCLError
 from ._heads import HeadInfo
 from ._inputs import Inputs
 from ._network import Network
+from ._ranks import add_up, gathered
 from ._record import Outputs
 from ._teacher import Teacher
 from ._tensors import widened
 
+Value = TypeVar("Value")
+
 
 class Forward:
-    """The last forward pass. Nothing is looked up or computed before it is read."""
+    """The last forward pass. Nothing is looked up or computed before it is read.
+
+    Attributes:
+        targets: The target that `cl.loss` was given, by head. A bare `penalty()` has none.
+    """
 
     def __init__(self, network: Network, teacher: Teacher | None, responses: Any = None) -> None:
         self._network, self._teacher, self._responses = network, teacher, responses
+        self.targets: dict[str, Tensor] = {}
 
     @property
     def parameters(self) -> dict[str, nn.Parameter]:
@@ -56,6 +65,16 @@ class Forward:
             name = next(head.name for head in old if head not in ran)
             raise DenseCLError(f"Head {name!r} did not run in the last forward pass. The model must call it.")
         return ran
+
+    def over_ranks(self, sums: Tensor) -> Tensor:
+        """Sums over this rank's images as sums over the whole batch, under DDP or FSDP. No gradient passes."""
+        parallel = self._network.recorder.last_record().parallel
+        return add_up(sums.detach().clone(), parallel.group) if parallel and torch.is_grad_enabled() else sums.detach()
+
+    def gathered(self, value: Value) -> list[Value]:
+        """The values of all ranks that share the batch."""
+        parallel = self._network.recorder.last_record().parallel
+        return gathered(value, parallel.group) if parallel and torch.is_grad_enabled() else [value]
 
     def logits(self, head: str) -> Tensor:
         """A head's values before any softmax or sigmoid, at the input's size, in float32 or wider."""

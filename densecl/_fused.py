@@ -6,16 +6,18 @@ once the model's own gradients are in. That needs no buffer. Whenever anyone cou
 """
 
 import functools
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 
-from ._distributed import is_distributed
 from ._errors import DenseCLError
+from ._hooks import after_backward, writes_grad
 from ._kernels import Backend, Recycler, Term, backend, is_dense, portable
 from ._overshoot import Pull
+from ._ranks import is_distributed
+from ._shards import from_local, is_sharded, local, over_shards
 from ._tensors import version
 
 
@@ -24,18 +26,18 @@ class _Group:
 
     def __init__(self, terms: list[Term], implementation: Backend) -> None:
         self.parameters = [term.weight for term in terms]
-        self.terms = [term._replace(weight=term.weight.detach()) for term in terms]
+        self.terms = [_plain(term) for term in terms]
         self.kernel = implementation.Quadratic(self.terms)
-        self.layouts = [(weight.stride(), weight.dtype) for weight in self.parameters]
+        self.layouts = [(weight.stride(), weight.dtype) for weight, _, _ in self.terms]
         self.recycler = Recycler() if implementation is not portable and self.parameters[0].is_cpu else None
 
     def gradients(self, scale: Tensor, existing: Sequence[Tensor | None]) -> list[Tensor]:
         """Add the gradient to each existing tensor, and write it to new ones where there is none."""
-        missing = [weight for weight, output in zip(self.parameters, existing, strict=True) if output is None]
+        missing = [term.weight for term, output in zip(self.terms, existing, strict=True) if output is None]
         new = iter(self.recycler.empty_like(missing) if self.recycler and missing else map(torch.empty_like, missing))
         outputs = [next(new) if output is None else output for output in existing]
         self.kernel.gradient(outputs, [output is not None for output in existing], scale)
-        return outputs
+        return list(map(from_local, outputs, self.parameters))
 
     def accumulate(self, scale: Tensor) -> None:
         before = [weight.grad for weight in self.parameters]
@@ -47,6 +49,10 @@ class _Group:
                 weight.grad = output.add_(grad)
             elif grad is not output:
                 grad.add_(output)
+
+
+def _plain(term: Term) -> Term:
+    return term._replace(weight=local(term.weight).detach())
 
 
 def _laid_out(grad: Tensor | None, layout: tuple[tuple[int, ...], torch.dtype]) -> bool:
@@ -65,31 +71,35 @@ class Plan:
         self._signature = _signature([term.weight for term in terms])
         self._constant = constant
         self._frozen = [term for term in terms if not term.weight.requires_grad]
-        grouped: dict[tuple[torch.device, Any], list[Term]] = {}
+        grouped: dict[tuple[Any, ...], list[Term]] = {}
         for term in terms:
             if term.weight.requires_grad:
-                implementation = backend([term.weight]) if is_dense(term.weight) else portable
-                grouped.setdefault((term.weight.device, implementation), []).append(term)
-        self.groups = [_Group(members, implementation) for (_, implementation), members in grouped.items()]
+                part, weight = local(term.weight), cast(Any, term.weight)
+                implementation = backend([part]) if is_dense(part) else portable
+                split = is_sharded(weight) and (weight.device_mesh, weight.placements)
+                grouped.setdefault((implementation, part.device, split), []).append(term)
+        self.groups = [_Group(members, implementation) for (implementation, *_), members in grouped.items()]
         self.parameters = [weight for group in self.groups for weight in group.parameters]
-        self.pull = Pull([term for members in grouped.values() for term in members])
+        self.pull = Pull(
+            [(members, group.kernel) for members, group in zip(grouped.values(), self.groups, strict=True)]
+        )
         self._device = terms[0].weight.device
         with torch.no_grad():  # the frozen parameters' part is worked out once, not at every step
-            fixed = [portable.Quadratic([term]).value().to(self._device) for term in self._frozen]
-        self._fixed = [torch.stack(fixed).sum()] if fixed else []
+            fixed = [over_shards(portable.Quadratic([_plain(term)]).value(), term.weight) for term in self._frozen]
+        self._fixed = [torch.stack([each.to(self._device) for each in fixed]).sum()] if fixed else []
 
     def fits(self, weights: list[Tensor]) -> bool:
         return _signature(weights) == self._signature
 
     def value(self) -> Tensor:
-        parts = [group.kernel.value().to(self._device) for group in self.groups] + self._fixed
-        return functools.reduce(Tensor.add, parts) + self._constant
+        parts = [over_shards(group.kernel.value(), group.parameters[0]).to(self._device) for group in self.groups]
+        return functools.reduce(Tensor.add, parts + self._fixed) + self._constant
 
 
 def _signature(weights: list[Tensor]) -> list[object]:
     # A plan keeps the memory that it reads alive, so an equal address means the same memory.
     return [
-        (id(weight), weight.data_ptr())
+        (id(weight), local(weight).data_ptr())
         if weight.requires_grad
         else (id(weight), version(weight), weight.device, weight.dtype)
         for weight in weights
@@ -113,15 +123,15 @@ class _Penalty(torch.autograd.Function):
         if ctx.version != sum([weight._version for weight in plan.parameters]):
             raise DenseCLError("The weights changed between penalty() and backward(). Call penalty() again.")
         slope = scale * (2 * ctx.strength)
-        into_grad = torch.autograd._is_checkpoint_valid()  # backward() without inputs=, not autograd.grad
+        into_grad = writes_grad()
         if into_grad:
             # Twice, to come after DDP's own callback, which writes the averaged gradients.
-            _after_backward(functools.partial(_after_backward, plan.pull.begin(scale.detach(), ctx.strength)))
+            after_backward(functools.partial(after_backward, plan.pull.begin(scale.detach(), ctx.strength)))
         if torch.is_grad_enabled():  # create_graph=True
             terms = plan.pull.terms
             return None, None, *(slope * portable.importance_of(t) * (t.weight - t.anchor) for t in terms)
         if into_grad and not is_distributed() and not _has_hooks(plan.parameters):
-            _after_backward(functools.partial(_accumulate, plan, slope))
+            after_backward(functools.partial(_accumulate, plan, slope))
             return (None,) * (2 + len(plan.parameters))
         return (
             None,
@@ -132,10 +142,6 @@ class _Penalty(torch.autograd.Function):
 
 def _has_hooks(parameters: list[Tensor]) -> bool:
     return any(weight._backward_hooks or weight._post_accumulate_grad_hooks for weight in parameters)
-
-
-def _after_backward(callback: Callable[[], None]) -> None:
-    torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
 def _accumulate(plan: Plan, slope: Tensor) -> None:

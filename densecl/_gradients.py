@@ -11,9 +11,11 @@ from torch import Tensor, nn
 from ._errors import DenseCLError
 from ._heads import HeadInfo
 from ._inputs import Inputs
+from ._isolation import reseed
 from ._kernels import zeros_like
 from ._losses import check_target
 from ._network import Network
+from ._ranks import add_up, gathered
 from ._record import Record
 from ._tensors import spread, widened
 
@@ -31,6 +33,7 @@ class ImageGradients(contextlib.ExitStack):
         self._parameters = {name: value for name, value in parameters.items() if value.is_floating_point()}
         self._totals: dict[str, Tensor] = {}
         self._images = self._weights_in_use = 0
+        self._seed = gathered(int(torch.randint(2**31, (), device="cpu")))[0]
         self._may_reorder = network.device.type == "cpu"
         self._moments = torch.zeros(2, dtype=torch.float64)  # the sums of each output's mean and mean square
         self._per_pass = VECTORISED_BYTES // max(1, sum(4 * value.numel() for value in parameters.values()))
@@ -45,14 +48,23 @@ class ImageGradients(contextlib.ExitStack):
         return self
 
     def add(
-        self, objective: Objective, power: int, inputs: Inputs, target: Tensor | None, *, vectorise: bool | None
+        self,
+        objective: Objective,
+        power: int,
+        inputs: Inputs,
+        target: Tensor | None,
+        numbers: range,
+        *,
+        vectorise: bool | None,
     ) -> None:
+        """`numbers` are the images' places in the whole data. They seed the objective, whichever rank runs it."""
         vectorise = self._network.device.type != "cpu" if vectorise is None else vectorise
         start = 0
         while start < inputs.count:
             # The first image of a batch goes alone, to check the labels and to find a training-only head.
             many = vectorise and start > 0 and self._per_pass > 1
             rows = slice(start, start + (self._per_pass if many else 1))
+            reseed([self._network.device], self._seed + numbers[start])
             try:
                 if many:
                     self._many(objective, power, inputs.rows(rows), _rows(target, rows))
@@ -64,19 +76,18 @@ class ImageGradients(contextlib.ExitStack):
             start = rows.stop
 
     def means(self) -> dict[str, Tensor]:
-        return {name: self._totals[name].div_(self._images) for name in self._parameters if name in self._totals}
+        """Over the images of all ranks."""
+        names, images, moments = zip(*gathered((set(self._totals), self._images, self._moments)), strict=True)
+        self._images, self._moments, reached = sum(images), torch.stack(moments).sum(0), set().union(*names)
+        self._totals |= {name: zeros_like(self._parameters[name]) for name in reached - self._totals.keys()}
+        return {name: add_up(self._totals[name]).div_(self._images) for name in self._parameters if name in reached}
 
     def spread(self) -> float:
         mean, square = self._moments / self._images
         return float(spread((square - mean**2).clamp_min(0), mean))
 
     def _one(self, objective: Objective, power: int, image: Inputs, targets: Tensor | None, rows: slice) -> None:
-        record = self._run(image)
-        if self._head.name not in record.raw_logits:
-            for module in self._network.ancestors([self._head.name]):
-                module.training = True  # the caller's `evaluating` puts the flag back
-            record = self._network.run(image)
-        logits = widened(record.logits(self._head.name))
+        logits = widened(self._run(image).logits(self._head.name))
         if targets is not None and rows.start == 0:
             check_target(self._head, logits.expand(len(targets), *logits.shape[1:]), targets)
         if not logits.requires_grad:
@@ -100,10 +111,10 @@ class ImageGradients(contextlib.ExitStack):
         """On a CPU, channels-last saves time for each pixel and costs time for each weight in use."""
         if self._may_reorder and 0 < self._weights_in_use < WEIGHTS_A_PIXEL * math.prod(image.shape[2:]):
             try:
-                return self._network.run(image.map(_channels_last))
+                return self._network.run(image.map(_channels_last), [self._head.name])
             except RuntimeError:  # .view(), for one, needs the usual layout
                 self._may_reorder = False
-        return self._network.run(image)
+        return self._network.run(image, [self._head.name])
 
     def _many(self, objective: Objective, power: int, images: Inputs, targets: Tensor | None) -> None:
         head, network = self._head.name, self._network
@@ -144,7 +155,7 @@ class _Runner(nn.Module):
         self.model, self.added, self.network = network.model, network.added, network
 
     def forward(self, inputs: Inputs, head: str) -> Tensor:
-        return self.network.run(inputs).logits(head)
+        return self.network.run(inputs, [head]).logits(head)
 
 
 def _channels_last(tensor: Tensor) -> Tensor:

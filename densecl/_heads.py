@@ -67,11 +67,13 @@ class Features:
             head's one argument. Positions count the head's arguments, or the items of that list.
         channels: The position and the channels of each (N, C, H, W) map to read, from coarse to fine.
         image: The position of a map of the input's size. Without one, the head's own output must have that size.
+        context: How often the coarsest map must be halved to reach a stride of 32, where a pixel sees the scene.
     """
 
     module: str
     channels: dict[int, int]
     image: int | None = None
+    context: int = 0
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,9 @@ import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
+from . import _fsdp
+from ._shards import is_sharded, whole
+
 Module = TypeVar("Module", bound=nn.Module)
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -27,6 +30,16 @@ def recompile() -> None:
         torch.compiler.reset()
 
 
+def after_backward(callback: Callable[[], None]) -> None:
+    """From within a backward pass, run `callback` at its end."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def writes_grad() -> bool:
+    """Whether the running backward pass is a `backward()` without inputs=, and not `autograd.grad`."""
+    return bool(torch.autograd._is_checkpoint_valid())
+
+
 class Hook:
     """Base of densecl's hooks. Pickling or deep-copying one gives this class, which does nothing."""
 
@@ -40,14 +53,14 @@ class Hook:
 class MethodHook(Hook):
     """Calls a method without keeping its object alive."""
 
-    def __init__(self, method: Callable[..., None], *leading: Any) -> None:
+    def __init__(self, method: Callable[..., Any], *leading: Any) -> None:
         self._method = weakref.WeakMethod(method)
         self._leading = leading
 
     @eager
-    def __call__(self, *arguments: Any) -> None:
-        if method := self._method():
-            method(*self._leading, *arguments)
+    def __call__(self, *arguments: Any) -> Any:
+        method = self._method()
+        return method and method(*self._leading, *arguments)
 
 
 class EvalMode(Hook):
@@ -96,16 +109,20 @@ def strip_hooks(root: nn.Module) -> None:
 
 
 def plain_copy(root: Module, tensors: Callable[[Tensor], Tensor] | None = None) -> Module:
-    """A deep copy without densecl's hooks. `tensors` makes its parameters and buffers, if given."""
+    """A deep copy without densecl's hooks or FSDP. `tensors` makes its parameters and buffers, if given."""
     memo: dict[int, Any] = {
         id(value): value.detach()  # deepcopy refuses the activations that some modules keep
         for module in root.modules()
         for value in vars(module).values()
         if isinstance(value, Tensor) and not value.is_leaf
     }
-    if tensors:
-        memo |= {id(tensor): tensors(tensor) for tensor in itertools.chain(root.parameters(), root.buffers())}
-    duplicate = copy.deepcopy(root, memo)
+    for tensor in itertools.chain(root.parameters(), root.buffers()):
+        if tensors:
+            memo[id(tensor)] = tensors(tensor)
+        elif is_sharded(tensor):
+            memo[id(tensor)] = nn.Parameter(whole(tensor).clone(), tensor.requires_grad)
+    with _fsdp.disguised(root):
+        duplicate = copy.deepcopy(root, memo)
     strip_hooks(duplicate)
     return duplicate
 

@@ -10,16 +10,27 @@ from torch import nn
 
 
 @contextlib.contextmanager
-def private_randomness(devices: Iterable[torch.device] = ()) -> Iterator[None]:
+def private_randomness(devices: Iterable[torch.device] = (), seed: int | None = None) -> Iterator[None]:
     """Restore every global generator afterwards. Data loaders draw from Python's and NumPy's too."""
     python, numpy = random.getstate(), np.random.get_state()
     accelerators = list({device for device in devices if device.type not in ("cpu", "meta")})
     try:
         with torch.random.fork_rng(accelerators, device_type=accelerators[0].type if accelerators else "cuda"):
+            if seed is not None:
+                reseed(accelerators, seed)
             yield
     finally:
         random.setstate(python)
         np.random.set_state(numpy)
+
+
+def reseed(devices: Iterable[torch.device], seed: int) -> None:
+    """Unlike `torch.manual_seed`, this leaves other devices' generators alone."""
+    torch.default_generator.manual_seed(seed)
+    for device in devices:
+        if device.type not in ("cpu", "meta"):
+            state = torch.Generator(device).manual_seed(seed).get_state()
+            torch.get_device_module(device).set_rng_state(state, device)
 
 
 @contextlib.contextmanager

@@ -1,7 +1,7 @@
 """The object that users hold."""
 
 import dataclasses
-import functools
+import weakref
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from types import MappingProxyType
@@ -11,24 +11,24 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from . import _checkpoint, _editing, _files, _recording
-from ._batches import Batches, Unpack, for_each_reader
+from . import _checkpoint, _editing, _files, _objective, _recording, _report
+from ._batches import Batches, Unpack
+from ._consolidation import end_task
 from ._errors import DenseCLError, check_number
 from ._export import export_head
 from ._files import Location
 from ._forward import Forward
 from ._heads import VOID, HeadInfo, Kind
 from ._hooks import eager, recompile
-from ._isolation import private_randomness
-from ._losses import check_target, supervised_loss
+from ._inputs import Inputs
 from ._methods import Methods
 from ._network import Network
 from ._optimizers import Optimizers
 from ._responses import Responses
+from ._shards import from_whole
+from ._state import below
 from ._summary import summarise
-from ._task import Task
 from ._teacher import Teacher
-from ._tensors import digest
 
 
 class Learner(nn.Module):
@@ -41,7 +41,9 @@ class Learner(nn.Module):
         terms: Each part of the last penalty by name, detached.
     """
 
-    def __init__(self, network: Network, regularizers: Methods, *, norm: str, balance: float | None) -> None:
+    def __init__(
+        self, network: Network, regularizers: Methods, entry: nn.Module, *, norm: str, balance: float | None
+    ) -> None:
         super().__init__()
         self.model, self.added = network.model, network.added
         self.training = self.added.training = network.model.training
@@ -54,7 +56,9 @@ class Learner(nn.Module):
         self._teacher: Teacher | None = None
         self._current = next(iter(network.heads)) if len(network.heads) == 1 else None
         self._started = False
-        recompile()
+        self._entry = (entry,)  # the model as it was given, perhaps compiled or in DDP. In a tuple, to be no submodule.
+        self._labelled: tuple[Inputs | None, dict[str, Tensor]] = None, {}
+        self._protect(None)
 
     @property
     def heads(self) -> Mapping[str, HeadInfo]:
@@ -63,7 +67,7 @@ class Learner(nn.Module):
     def forward(self, *args: Any, **kwargs: Any) -> dict[str, Tensor]:
         """Every head's output by name; dense ones at the input's height and width."""
         self._begin_step()
-        self.model(*args, **kwargs)
+        self._entry[0](*args, **kwargs)
         return self._predictions()
 
     @eager
@@ -81,35 +85,17 @@ class Learner(nn.Module):
                 "old classes. Use cl.loss(target), or pass allow_background_shift=True if your loss allows for that."
             )
         self._begin_step()
-        forward = Forward(self._network, self._teacher, responses)
-        terms: dict[str, Tensor] = {}
-        for name, regularizer in self.regularizers.items():
-            if self._has_old_heads() or regularizer.task_free:
-                terms |= self.regularizers.scalars("penalty", name, forward=forward)
-        self.terms = {name: term.detach() for name, term in terms.items()}
-        total = functools.reduce(Tensor.add, terms.values()) if terms else torch.zeros((), device=self._network.device)
-        # So that backward() works before the first task, and when every protected weight is frozen.
-        return total if total.requires_grad else total.detach().requires_grad_(torch.is_grad_enabled())
+        return self._penalty(Forward(self._network, self._teacher, responses))
 
     @eager
     def loss(self, target: Tensor, head: str | None = None, *, responses: Any = None) -> Tensor:
         """The supervised loss of the current head, or of `head`, plus the penalty."""
         info = self._chosen(head, "loss")
-        if not isinstance(target, Tensor):
-            raise DenseCLError(f"The target must be a tensor, not {type(target).__name__}.")
         self._begin_step()
         forward = Forward(self._network, self._teacher, responses)
-        logits = forward.logits(info.name)
-        target = target.to(logits.device)
-        check_target(info, logits, target)
-        offers = self.regularizers.scalars("supervised_loss", forward=forward, head=info, target=target)
-        if len(offers) > 1:
-            raise DenseCLError(f"The regularizers {list(offers)} each replace the supervised loss. Keep one.")
-        supervised = next(iter(offers.values())) if offers else supervised_loss(info, logits, target)
-        penalty = self.penalty(responses=responses, allow_background_shift=True)
-        return (
-            supervised + penalty if self.balance is None else (1 - self.balance) * supervised + self.balance * penalty
-        )
+        supervised = _objective.supervised(self.regularizers, forward, info, target)
+        own, others = self._shares()
+        return own * supervised + others * self._penalty(forward)
 
     def consolidate(
         self, batches: Iterable[Any] | None = None, head: str | None = None, *, unpack: Unpack | None = None
@@ -121,27 +107,8 @@ class Learner(nn.Module):
             head: Needed when several heads have been wrapped, added or grown since their last task.
             unpack: Turns any other batch into (input, target). A tuple or dict input is spread over arguments.
         """
-        network, methods = self._network, self.regularizers
-        network.recorder.check_owner()
-        info = self._ending(head)
-        readers = [name for name, regularizer in methods.items() if regularizer.needs_batches]
-        if batches is None and readers:
-            raise DenseCLError(f"{readers[0]!r} needs the old task's data. Call cl.consolidate(loader).")
-        with methods.all_or_nothing(), private_randomness([network.device]), torch.inference_mode(False):
-            sources = {}
-            if batches is not None:
-                data = Batches(batches, network.model, unpack, info.name)
-                sources = dict(zip(readers, for_each_reader(data, len(readers)), strict=True))
-                if not readers:
-                    next(data.read())  # an empty loader is a mistake, even if nothing needs it
-            for name in methods:
-                methods.call("task_end", name, task=Task(network, info, sources.get(name)))
-            heads = network.heads | {
-                info.name: dataclasses.replace(info, consolidated=True, pending=False, grown_from=None)
-            }
-            old = {name: each for name, each in heads.items() if each.consolidated}
-            teacher = Teacher(network, old) if any(each.needs_teacher for each in methods.values()) else None
-        network.heads.update(heads)
+        self._between_steps()
+        teacher = end_task(self._network, self.regularizers, self._ending(head), batches, unpack)
         self._started = False
         self._protect(teacher)
 
@@ -166,7 +133,7 @@ class Learner(nn.Module):
         Where there are regularizers and an adapter knows the model, a new dense head also gets a side branch, which
         reads the encoder's maps and does most of the learning. `branch=False` leaves it out.
         """
-        self._network.recorder.check_owner()
+        self._between_steps()
         settings: dict[str, Any] = {"kind": kind, "ignore_index": ignore_index, "background": background}
         width = None if branch and self.regularizers else 0
         _editing.add_head(self._network, name, channels, like=like, copy=copy, module=module, branch=width, **settings)
@@ -177,7 +144,7 @@ class Learner(nn.Module):
     def add_classes(self, head: str, count: int) -> None:
         """Give a head `count` more channels after its old ones, and make it the current one."""
         network = self._network
-        network.recorder.check_owner()
+        self._between_steps()
         check_number("count", count, 1, whole=True)
         before = network.head(head)
         old_channels = before.channels or 0
@@ -211,17 +178,44 @@ class Learner(nn.Module):
 
     def save(self, path: Location) -> None:
         """Write the weights, the heads and every regularizer's state to one safetensors file, all or nothing."""
-        _files.write(Path(path).expanduser(), self.state_dict())
+        _checkpoint.write(Path(path).expanduser(), self.state_dict())
 
     def load(self, path: Location) -> None:
         """Read what `save` wrote. A fresh `wrap` of the original architecture can load it."""
         file = _files.open_mapped(Path(path).expanduser())
         state = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 - not a dict
+        state = _checkpoint.without_wrappers(state, self._network.parameters)
         self._restore(state, complete=True)
-        self._network.root.load_state_dict(state, strict=False)
+        root = self._network.root
+        root.load_state_dict({name: from_whole(state[name], own) for name, own in root.state_dict().items()})
+
+    def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False) -> Any:
+        """Also takes the state of a learner that was compiled or inside DistributedDataParallel."""
+        return super().load_state_dict(
+            _checkpoint.without_wrappers(state_dict, self._network.parameters), strict, assign
+        )
+
+    def report(self, batch: Any = None, *, unpack: Unpack | None = None) -> _report.Report:
+        """Each term's share of the gradient, and drift and importance by layer. It changes nothing.
+
+        Args:
+            batch: One batch of the current task. Left out, it is the last training batch, whose supervised loss is
+                known only if it went through `cl.loss`.
+        """
+        self._between_steps()
+        network, (seen, targets) = self._network, self._labelled
+        inputs = network.recorder.latest
+        targets = targets if seen is inputs else {}
+        if batch is not None:
+            inputs, target = next(Batches([batch], network.model, unpack, self._current).read())
+            targets = {} if target is None else {self._chosen(None, "loss").name: target}
+        if inputs is None:
+            raise DenseCLError("There has been no training pass to report on. Pass a batch: cl.report(batch).")
+        return _report.make(network, self.regularizers, self._teacher, inputs, targets, self._shares())
 
     def unwrap(self, head: str | None = None) -> nn.Module:
         """A plain copy in eval mode that predicts the current head, or `head`, and does not need densecl."""
+        self._network.settle()
         return export_head(self._network, self._chosen(head, "unwrap"))
 
     def __repr__(self) -> str:
@@ -240,19 +234,32 @@ class Learner(nn.Module):
         pending = [name for name, info in self.heads.items() if info.pending]
         if head is None and len(pending) > 1:
             raise DenseCLError(f"Several heads qualify. Call consolidate with head= one of {pending}.")
-        info = self._chosen(pending[0] if head is None and pending else head, "consolidate")
-        weights = list(self._network.module(info.name).parameters())
-        if weights and info.untrained and info.untrained == digest(weights):
-            raise DenseCLError(
-                f"Head {info.name!r} was added but never trained, so there is nothing to protect. "
-                "Train it first, or pass head= to end another head's task."
-            )
-        return info
+        return self._chosen(pending[0] if head is None and pending else head, "consolidate")
+
+    def _shares(self) -> tuple[float, float]:
+        """The factors of the supervised loss and of the penalty."""
+        return (1.0, 1.0) if self.balance is None else (1 - self.balance, self.balance)
+
+    def _penalty(self, forward: Forward) -> Tensor:
+        terms = _objective.penalties(self._network, self.regularizers, forward)
+        self.terms = {name: term.detach() for name, term in terms.items()}
+        if torch.is_grad_enabled():
+            self._labelled = self._network.recorder.latest, forward.targets
+        return _objective.total(self._network, terms)
+
+    def _between_steps(self) -> None:
+        self._network.recorder.check_owner()
+        if self._network.sharded:
+            self.regularizers.check_shardable()
+            self._network.settle()
 
     def _protect(self, teacher: Teacher | None) -> None:
         network = self._network
         self._teacher = teacher
-        network.recorder.keeps_inputs = teacher is not None
+        network.recorder.keeps_inputs = teacher is not None or any(
+            each.task_free for each in self.regularizers.values()
+        )
+        network.recorder.table.outer = weakref.ref(self)
         network.recorder.keeps_statistics = self._norm == "frozen" and self._has_old_heads()
         network.recorder.refresh()
         if teacher:
@@ -264,6 +271,8 @@ class Learner(nn.Module):
         self._network.recorder.check_owner()
         if torch.is_grad_enabled():
             self._optimizers.check()
+            if self._network.sharded:
+                self.regularizers.check_shardable()
             if not self._started:
                 self.regularizers.call("task_start")
                 self._started = True
@@ -273,17 +282,23 @@ class Learner(nn.Module):
         record = self._network.recorder.last_record()
         if not record.returned:
             raise DenseCLError(f"The model's forward pass called none of the heads {list(self.heads)}.")
-        return {name: record.prediction(name) for name in self.heads if name in record.returned}
+        predictions = {name: record.tied(record.prediction(name)) for name in self.heads if name in record.returned}
+        if record.parallel:
+            record.parallel.reach(predictions)
+        return predictions
 
     def _restore(self, state: Mapping[str, Tensor], *, complete: bool) -> None:
-        self._network.recorder.check_owner()
+        self._between_steps()
         restored = _checkpoint.restore(self._network, self.regularizers, state, complete=complete)
         self._current, self._started = restored.progress["current"], restored.progress["started"]
+        self._network.steps = restored.progress.get("steps", 0)
         self._optimizers.update(restored.replacements)
+        if self._network.sharded:
+            self._move(lambda tensor: tensor)
         self._protect(restored.teacher)
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        progress = {"current": self._current, "started": self._started}
+        progress = {"current": self._current, "started": self._started, "steps": self._network.steps}
         state = _checkpoint.export(self._network, self.regularizers, self._teacher, progress)
         destination.update({prefix + name: tensor for name, tensor in state.items()})
 
@@ -291,7 +306,7 @@ class Learner(nn.Module):
         self, state_dict: dict[str, Tensor], prefix: str, metadata: Any, strict: bool, missing: list[str], *rest: Any
     ) -> None:
         if prefix + _checkpoint.MANIFEST in state_dict:
-            self._restore(_checkpoint.below(prefix, state_dict), complete=False)
+            self._restore(below(prefix, state_dict), complete=False)
         else:
             missing.append(prefix + _checkpoint.MANIFEST)
         weights = {
@@ -301,12 +316,18 @@ class Learner(nn.Module):
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "Learner":
         super()._apply(fn, recurse)
+        self._move(fn)
+        return self
+
+    def _move(self, convert: Callable[[Tensor], Tensor]) -> None:
         self._network.recorder.last.clear()
         for regularizer in self.regularizers.values():
-            regularizer.move(fn)
+            regularizer.move(convert)
         if self._teacher:
             self._teacher.follow(self._network)
-        return self
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_entry": (self.model,), "_labelled": (None, {})}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)

@@ -14,8 +14,8 @@ from ._tensors import widened
 
 def supervised_loss(head: HeadInfo, logits: Tensor, target: Tensor) -> Tensor:
     """The mean over valid pixels of cross-entropy, binary cross-entropy or absolute error; 0 if none is valid."""
-    target = _shaped(head, logits, target)
-    valid = _valid(head, logits, target)
+    target = shaped_target(head, logits, target)
+    valid = valid_targets(head, logits, target)
     logits = resized(widened(logits), tuple(target.shape[1 if head.exclusive else 2 :]))
     if head.exclusive:
         labels = torch.where(valid, target.long(), -100)
@@ -28,17 +28,35 @@ def supervised_loss(head: HeadInfo, logits: Tensor, target: Tensor) -> Tensor:
     return total / valid.sum().clamp_min(1)
 
 
+def old_scores(head: HeadInfo, scores: Tensor, channels: int | None) -> Tensor:
+    """A grown head's scores for its first `channels`. Where there is a background, the later classes count as that."""
+    if channels is None or channels == scores.shape[1]:
+        return scores
+    old, new = scores[:, :channels], scores[:, channels:]
+    if head.background is None:
+        return old
+    either = torch.logaddexp(old[:, head.background], new.logsumexp(1))
+    return old.to(either.dtype).select_scatter(either, 1, head.background)
+
+
+def class_labels(head: HeadInfo, logits: Tensor, target: Tensor) -> Tensor:
+    """The class id under each pixel of `logits`, or −1 where the target is not valid."""
+    target = shaped_target(head, logits, target)
+    labels = torch.where(valid_targets(head, logits, target), target.long(), -1)
+    return resized(labels[:, None], tuple(logits.shape[2:]))[:, 0]
+
+
 def check_target(head: HeadInfo, logits: Tensor, target: Tensor) -> None:
     """Raise for labels that the head cannot predict."""
     if head.kind == "regression":
         return
-    target = _shaped(head, logits, target)
+    target = shaped_target(head, logits, target)
     highest = logits.shape[1] - 1 if head.exclusive else 1
     values = target if target.is_floating_point() else target.long()
     wrong = (values < 0) | (values > highest)
     if head.exclusive and target.is_floating_point():
         wrong |= target != target.round()
-    wrong &= _valid(head, logits, target)
+    wrong &= valid_targets(head, logits, target)
     if wrong.any():
         raise DenseCLError(
             f"The target of head {head.name!r} holds {values[wrong].unique()[:10].tolist()}, but the head takes "
@@ -59,7 +77,7 @@ def _is_0_255_mask(values: Tensor) -> bool:
     return bool(zero.any() & void.any() & (zero | void).all())
 
 
-def _shaped(head: HeadInfo, logits: Tensor, target: Tensor) -> Tensor:
+def shaped_target(head: HeadInfo, logits: Tensor, target: Tensor) -> Tensor:
     """Class ids as (N, ...), other targets as (N, C, ...), with or without the single channel they came with."""
     given = tuple(target.shape)
     if head.exclusive:
@@ -79,7 +97,7 @@ def _shaped(head: HeadInfo, logits: Tensor, target: Tensor) -> Tensor:
     return target
 
 
-def _valid(head: HeadInfo, logits: Tensor, target: Tensor) -> Tensor:
+def valid_targets(head: HeadInfo, logits: Tensor, target: Tensor) -> Tensor:
     valid = target.isfinite()
     void_is_real = head.kind == "regression" or (head.exclusive and logits.shape[1] > VOID)
     if head.ignore_index is None or (head.ignore_index == VOID and void_is_real):

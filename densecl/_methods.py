@@ -11,9 +11,9 @@ from torch.utils._pytree import tree_map
 
 from ._errors import DenseCLError, PluginError, unknown
 from ._hookspecs import LifeCycle, hookimpl
-from ._quadratic import Quadratic
 from ._registry import Manager, registry
 from ._regularizer import Regularizer
+from ._state import State
 
 Selection = str | Regularizer | Iterable[str | Regularizer] | Mapping[str, Mapping[str, Any] | None]
 HOOKS = {name for name in vars(LifeCycle) if not name.startswith("_")}
@@ -94,21 +94,28 @@ class Methods(Mapping[str, Regularizer]):
         return results
 
     @contextlib.contextmanager
-    def all_or_nothing(self) -> Iterator[None]:
-        """Put every regularizer back as it was if the block fails."""
+    def all_or_nothing(self, *, keep: bool = True) -> Iterator[None]:
+        """Put every regularizer back as it was if the block fails or, without `keep`, in any case."""
         before = [(regularizer, tree_map(_backup, vars(regularizer))) for regularizer in self.values()]
         try:
             yield
-        except BaseException:
+            before = [] if keep else before
+        finally:
             for regularizer, attributes in before:
                 regularizer.__dict__ = attributes
-            raise
+
+    def check_shardable(self) -> None:
+        if refusing := [name for name, regularizer in self.items() if not regularizer.shardable]:
+            raise DenseCLError(
+                f"{refusing[0]!r} needs whole gradients of extra passes, which FSDP does not give. "
+                "Use DistributedDataParallel, or another method such as 'replay'."
+            )
 
 
 def _backup(value: Any) -> Any:
     if isinstance(value, Tensor) and not isinstance(value, nn.Parameter):
         return value.clone()
-    return copy.copy(value) if isinstance(value, (Quadratic, set)) else value  # a Quadratic never edits a tensor
+    return copy.copy(value) if isinstance(value, (State, set)) else value
 
 
 def _instances(selection: Selection | None) -> Iterator[Regularizer]:

@@ -1,6 +1,6 @@
 """The user's model together with the added heads."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -21,6 +21,7 @@ class Network:
         heads: Every head by name.
         layers: The layers whose outputs are recorded as features.
         trusted: Whether the model is known never to change a head's output in place.
+        steps: The number of the training step, counted over all tasks and saved with them.
     """
 
     def __init__(self, root: Any, heads: dict[str, HeadInfo], layers: Iterable[str], *, trusted: bool) -> None:
@@ -28,6 +29,7 @@ class Network:
         self.model: nn.Module = root["model"]
         self.added: nn.ModuleDict = root["added"]
         self.heads, self.layers, self.trusted = heads, tuple(dict.fromkeys(layers)), trusted
+        self.steps = 0
         for layer in self.layers:
             find_module(self.model, layer)
         self.recorder = Recorder(root, heads, self.layers, trusted=trusted)
@@ -52,9 +54,27 @@ class Network:
     def device(self) -> torch.device:
         return self.recorder.table.device()
 
-    def run(self, inputs: Inputs) -> Record:
-        """An extra forward pass, which does not take the place of the user's last one."""
-        return self.recorder.run(inputs)
+    @property
+    def sharded(self) -> bool:
+        """Whether FSDP has been applied."""
+        return bool(self.recorder.table.sharded_modules())
+
+    def settle(self) -> None:
+        """FSDP leaves gathered copies in the modules after a pass. Put the real parameters back."""
+        for module in self.recorder.table.sharded_modules():
+            module.reshard()
+
+    def run(self, inputs: Inputs, heads: Collection[str] | None = None) -> Record:
+        """An extra forward pass, which does not take the place of the user's last one.
+
+        With `heads`, other added heads are skipped. If one of them runs only in training, the train flags around it
+        are raised, for the caller's `evaluating` to put back.
+        """
+        record = self.recorder.run(inputs, heads=heads)
+        asleep = self.ancestors(name for name in heads or () if name not in record.raw_logits)
+        for module in asleep:
+            module.training = True
+        return self.recorder.run(inputs, heads=heads) if asleep else record
 
     def module(self, head: str) -> nn.Module:
         """The module of a head."""
@@ -84,6 +104,19 @@ class Network:
         """The modules around `heads`. Their train flags decide whether a training-only head runs."""
         paths = [self.heads[head].path.split(".") for head in heads]
         return {self.model.get_submodule(".".join(path[:end])) for path in paths for end in range(len(path))}
+
+
+def usual_layers(model: nn.Module, heads: Collection[HeadInfo], inside: str = "") -> Iterator[str]:
+    """The largest modules with weights that lie outside every head, such as an encoder and a decoder."""
+    places = [head.path for head in heads]
+    for name, child in model.get_submodule(inside).named_children():
+        path = f"{inside}.{name}".lstrip(".")
+        if path in places or next(child.parameters(), None) is None:
+            continue
+        if type(child).forward is nn.Module.forward or any(place.startswith(f"{path}.") for place in places):
+            yield from usual_layers(model, heads, path)
+        else:
+            yield path
 
 
 def find_module(model: nn.Module, path: str) -> nn.Module:

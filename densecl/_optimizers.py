@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 from ._errors import DenseCLError
 from ._methods import Methods
 from ._network import Network
+from ._overshoot import pulls_in_step
 from ._steps import Observer, observe, parameter_ids
 from ._surgery import Replacements
 from ._tensors import corner
@@ -23,12 +24,16 @@ class Optimizers(Observer):
         self._attached: Callable[[], Optimizer | None] = _nothing
         self._stepped: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         self._passed_over: dict[nn.Parameter, str] = {}
+        self._weights_version: int | None = None
+        self._skipped = False
         observe(self)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Optimizers, (self._network, self._methods)  # a copy's parameters are in no optimizer
 
     def attach(self, optimizer: Optimizer) -> None:
+        while isinstance(inner := getattr(optimizer, "optimizer", None), Optimizer):
+            optimizer = inner  # Accelerate's and Lightning's only pass the step on
         if not isinstance(optimizer, Optimizer):
             raise DenseCLError(f"attach takes a torch optimizer, not {type(optimizer).__name__}.")
         if not self._concerns(parameter_ids(optimizer)):
@@ -60,8 +65,8 @@ class Optimizers(Observer):
 
     def check(self) -> None:
         """Raise if a training step would silently do less than the user expects."""
-        stepwise = self._methods.implementing("before_step") + self._methods.implementing("after_step")
-        if stepwise and self._attached() is None:
+        self._count_step()
+        if (stepwise := self._stepwise()) and self._attached() is None:
             raise DenseCLError(f"{stepwise[0]!r} works inside the optimizer's step. Call cl.attach(optimizer).")
         passed_over, self._passed_over = self._passed_over, {}
         optimizers = [*self._stepped, *filter(None, [self._attached()])] if passed_over else []
@@ -80,14 +85,27 @@ class Optimizers(Observer):
         for parameter, head in self._new_parameters().items():
             if parameter.requires_grad and parameter.grad is not None and id(parameter) not in owned:
                 self._passed_over[parameter] = head  # judged at the next pass: another optimizer may yet step
-        if optimizer is self._attached():
-            self._methods.call("before_step", optimizer=optimizer)
+        self._count_step()
+        if optimizer is self._attached() and self._stepwise():
+            self._skipped = not _unscale(optimizer)
+            if not self._skipped:
+                pulls_in_step(optimizer)  # before any method changes the gradients
+                self._methods.call("before_step", optimizer=optimizer)
 
     def after_step(self, optimizer: Optimizer, owned: set[int]) -> None:
         if self._concerns(owned):
             self._network.recorder.last.clear()
-        if optimizer is self._attached():
+            self._weights_version = None  # a fused optimizer leaves the tensors' versions as they were
+        if optimizer is self._attached() and not self._skipped:
             self._methods.call("after_step", optimizer=optimizer)
+
+    def _stepwise(self) -> list[str]:
+        return self._methods.implementing("before_step") + self._methods.implementing("after_step")
+
+    def _count_step(self) -> None:
+        version = self._network.recorder.table.version()
+        self._network.steps += version != self._weights_version
+        self._weights_version = version
 
     def _concerns(self, owned: set[int]) -> bool:
         return not owned.isdisjoint(map(id, [*self._network.parameters.values(), *self._replaced]))
@@ -101,6 +119,17 @@ class Optimizers(Observer):
             for parameter in self._network.module(name).parameters()
             if head.origin != "model" or parameter in grown
         }
+
+
+def _unscale(optimizer: Any) -> bool:
+    """Do now what GradScaler leaves to a fused optimizer. False if that is going to skip the step."""
+    if getattr(optimizer, "found_inf", False):
+        return False
+    if getattr(optimizer, "grad_scale", None) is not None:
+        gradients = [each.grad for group in optimizer.param_groups for each in group["params"] if each.grad is not None]
+        torch._foreach_div_(gradients, float(optimizer.grad_scale))
+        optimizer.grad_scale = None
+    return True
 
 
 def _nothing() -> None:

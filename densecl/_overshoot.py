@@ -16,8 +16,9 @@ import torch
 from torch import Tensor
 from torch.optim import ASGD, SGD, Optimizer
 
-from ._kernels import Term, portable
-from ._steps import Observer, observe
+from ._kernels import QuadraticKernel, Term, portable
+from ._shards import local
+from ._steps import Observer, observe, parameter_ids
 
 SAMPLE = 64
 
@@ -39,14 +40,15 @@ class Pull:
     Each of those multiplies them by one number, which a small sample of `.grad` gives away.
     """
 
-    def __init__(self, terms: list[Term]) -> None:
-        self.terms = terms
+    def __init__(self, groups: list[tuple[list[Term], QuadraticKernel]]) -> None:
+        self._groups = groups
+        self.terms = terms = [term for members, _ in groups for term in members]
         self._passes: collections.deque[_Backward] = collections.deque(maxlen=1024)
         self._at_step: Tensor | None = None
         self._served: set[int] = set()
         if terms:
             self._witness = max((term.weight for term in terms), key=torch.numel)
-            spaced = torch.arange(SAMPLE, device=self._witness.device) * (self._witness.numel() - 1)
+            spaced = torch.arange(SAMPLE, device=self._witness.device) * (local(self._witness).numel() - 1)
             self._places = spaced // (SAMPLE - 1)
 
     def begin(self, scale: Tensor, strength: float) -> Callable[[], None]:
@@ -64,7 +66,7 @@ class Pull:
 
     def _sample(self) -> Tensor | None:
         grad = self._witness.grad
-        return None if grad is None else grad.detach().to_dense().take(self._places)
+        return None if grad is None else local(grad).detach().to_dense().take(self._places)
 
     def take(self, optimizer: Optimizer) -> bool:
         """Whether `optimizer` is about to use gradients that this penalty is part of."""
@@ -85,9 +87,20 @@ class Pull:
             total = 2 * backward.strength * loss_scale if factor is None else factor and total * factor
         return total
 
+    def take_out_of(self, gradients: dict[int, Tensor]) -> None:
+        """Subtract this penalty's part from copies of `.grad`, given by the parameter's id."""
+        factor = torch.tensor(-self.stiffness(1.0), dtype=torch.float64)
+        for members, kernel in self._groups:
+            terms = [term for term in members if id(term.weight) in gradients]
+            outputs = [gradients[id(term.weight)] for term in terms]
+            if [each.dtype for each in outputs] != [term.weight.dtype for term in members]:
+                kernel = portable.Quadratic([term._replace(weight=local(term.weight)) for term in terms])
+            kernel.gradient(outputs, [True] * len(outputs), factor.to(members[0].anchor.dtype))
+
     @functools.cached_property
     def peaks(self) -> list[float]:
-        return [1.0 if term.importance is None else float(term.importance.max()) for term in self.terms]
+        importances = (term.importance for term in self.terms)
+        return [1.0 if each is None or not each.numel() else float(each.max()) for each in importances]
 
 
 def _ratio(later: Tensor | None, earlier: Tensor | None) -> float | None:
@@ -103,15 +116,27 @@ def _ratio(later: Tensor | None, earlier: Tensor | None) -> float | None:
     return factor if (now - factor * then).norm() <= 0.02 * now.norm() else None
 
 
+def pulls_in_step(optimizer: Optimizer) -> list[Pull]:
+    """The penalties in the gradients that `optimizer` is about to use. The first call in a step samples `.grad`."""
+    if optimizer not in _limiter.found:
+        owned = parameter_ids(optimizer)
+        concerned = (pull for pull in _limiter.pulls if any(id(term.weight) in owned for term in pull.terms))
+        _limiter.found[optimizer] = [pull for pull in concerned if pull.take(optimizer)]
+        observe(_limiter)
+    return _limiter.found[optimizer]
+
+
 class _Limiter(Observer):
+    last = True  # step-wise methods see the plain formula's gradient
+
     def __init__(self) -> None:
         self.pulls: weakref.WeakKeyDictionary[Pull, None] = weakref.WeakKeyDictionary()
+        self.found: weakref.WeakKeyDictionary[Optimizer, list[Pull]] = weakref.WeakKeyDictionary()
 
     @torch.no_grad()
     def before_step(self, optimizer: Optimizer, owned: set[int]) -> None:
-        pulls = [
-            pull for pull in self.pulls if any(id(term.weight) in owned for term in pull.terms) and pull.take(optimizer)
-        ]
+        pulls = pulls_in_step(optimizer)
+        del self.found[optimizer]
         if not pulls or not (isinstance(optimizer, (SGD, ASGD)) or "SGD" in type(optimizer).__name__):
             return
         loss_scale = getattr(optimizer, "grad_scale", None)  # a fused optimizer unscales the gradients itself
@@ -126,7 +151,7 @@ class _Limiter(Observer):
             for weight in group["params"]:
                 found = springs.get(id(weight), [])
                 if weight.grad is not None and rate * sum(stiffness * peak for stiffness, _, peak in found) > 1:
-                    _limit(weight, weight.grad, [(stiffness, term) for stiffness, term, _ in found], rate)
+                    _limit(local(weight), local(weight.grad), [spring[:2] for spring in found], rate)
 
 
 def _limit(weight: Tensor, grad: Tensor, springs: list[tuple[float, Term]], rate: float) -> None:
@@ -135,7 +160,7 @@ def _limit(weight: Tensor, grad: Tensor, springs: list[tuple[float, Term]], rate
     for now, gradient, *parts in portable.blocks(weight, grad, *state):
         each = [importance * spring[0] for spring, importance in zip(springs, parts[::2], strict=True)]
         total = functools.reduce(Tensor.add, each)
-        if total.is_cpu and total.max() * rate <= 1:
+        if not total.numel() or (total.is_cpu and total.max() * rate <= 1):
             continue
         offsets = [stiffness / total * (now - anchor) for stiffness, anchor in zip(each, parts[1::2], strict=True)]
         landing = functools.reduce(Tensor.add, offsets) / rate

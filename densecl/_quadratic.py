@@ -10,20 +10,19 @@ from torch import Tensor
 from ._errors import DenseCLError, unknown
 from ._fused import Plan, fused_penalty
 from ._hooks import eager
-from ._kernels import Term, empty_like, portable, zeros_like
-from ._tensors import corner, snapshot, sum_dtype
+from ._kernels import Term, portable, zeros_like
+from ._shards import from_local, is_sharded, local, over_shards, whole
+from ._state import Named, State, check_growth, laid_like, matches
+from ._tensors import snapshot, sum_dtype
 
-Named = Mapping[str, Tensor]
 
-
-class Quadratic:
+class Quadratic(State):
     """Σ_i F_i (θ_i − anchor_i)² + constant, in time and memory that do not grow with the number of tasks.
 
     Importance F is given per parameter name, shaped like the parameter, or as the number 1.
     """
 
     def __init__(self) -> None:
-        # No tensor in here is ever changed in place, so a shallow copy is a backup.
         self._importance: dict[str, Tensor] = {}  # a name that is missing here has importance 1
         self._anchor: dict[str, Tensor] = {}
         self._constant = 0.0
@@ -34,14 +33,19 @@ class Quadratic:
 
     @property
     def importance(self) -> dict[str, Tensor]:
-        return {name: portable.importance_of(self._term(name, anchor)) for name, anchor in self._anchor.items()}
+        return {name: self._importance_of(name) for name in self._anchor}
 
     @property
     def anchor(self) -> dict[str, Tensor]:
         return dict(self._anchor)
 
     def _term(self, name: str, weight: Tensor) -> Term:
-        return Term(weight, self._importance.get(name), self._anchor[name])
+        """With this rank's part of the state."""
+        return Term(weight, local(self._importance.get(name)), local(self._anchor[name]))
+
+    def _importance_of(self, name: str) -> Tensor:
+        anchor = self._anchor[name]
+        return from_local(portable.importance_of(self._term(name, anchor)), anchor)
 
     @torch.no_grad()
     def add(self, importance: Mapping[str, Tensor | int], parameters: Named) -> None:
@@ -52,20 +56,21 @@ class Quadratic:
             weight = parameters[name]
             if name not in anchors:
                 anchors[name] = _anchor_at(weight)
-                importances |= {} if new is None else {name: _like(new, weight)}
+                importances |= {} if new is None else {name: laid_like(new, weight)}
                 continue
             old = self._term(name, weight)
-            importances[name], anchors[name] = zeros_like(weight), zeros_like(weight)
+            importances[name], anchors[name] = (from_local(zeros_like(local(weight)), weight) for _ in range(2))
+            new = local(laid_like(new, weight)) if new is not None and is_sharded(weight) else new
             parts = (portable.importance_of(old), portable.importance_of(old._replace(importance=new)), old.anchor)
             gaps = []
             for first, second, before, now, total, anchor in portable.blocks(
-                *parts, weight, importances[name], anchors[name]
+                *parts, *map(local, (weight, importances[name], anchors[name]))
             ):
                 total.copy_(first + second)
                 share, offset = torch.where(total > 0, first / total, 0), before - now
                 anchor.copy_(now + share * offset)
                 gaps.append((share * second * offset.square()).sum())
-            constant += float(torch.stack(gaps).sum())
+            constant += float(over_shards(torch.stack(gaps).sum(), weight))
         self._importance, self._anchor, self._constant, self._plan = importances, anchors, constant, None
 
     @torch.no_grad()
@@ -75,8 +80,8 @@ class Quadratic:
         totals = _checked(importance, parameters)
         for name, old in self.importance.items() if decay else ():
             new = totals.get(name, 0)
-            totals[name] = old * decay + (1 if new is None else new)
-        self._importance = {name: _like(new, parameters[name]) for name, new in totals.items() if new is not None}
+            totals[name] = whole(old) * decay + (1 if new is None else new)
+        self._importance = {name: laid_like(new, parameters[name]) for name, new in totals.items() if new is not None}
         self._anchor = {name: _anchor_at(parameters[name]) for name in totals}
         self._constant, self._plan = 0.0, None
 
@@ -102,17 +107,16 @@ class Quadratic:
 
     @torch.no_grad()
     def follow(self, parameters: Named) -> None:
-        """Match the parameters' device, type and layout. Rows that they have gained get no importance."""
+        """Rows that the parameters have gained get no importance."""
         importances, anchors = dict(self._importance), dict(self._anchor)
         for name, weight in zip(sorted(anchors), self._weights(parameters), strict=True):
             anchor = anchors[name]
-            if _matches(anchor, weight) and _matches(importances.get(name, anchor), weight):
+            if matches(anchor, weight) and matches(importances.get(name, anchor), weight):
                 continue
-            if anchor.ndim != weight.ndim or any(map(int.__gt__, anchor.shape, weight.shape)):
-                raise DenseCLError(f"{name} was protected as {tuple(anchor.shape)} but is {tuple(weight.shape)}.")
+            check_growth(name, anchor, weight)
             if name in importances or anchor.shape != weight.shape:
-                importances[name] = _like(portable.importance_of(self._term(name, weight)), weight)
-            anchors[name] = _like(anchor, weight)
+                importances[name] = laid_like(self._importance_of(name), weight)
+            anchors[name] = laid_like(anchor, weight)
             self._plan = None
         self._importance, self._anchor = importances, anchors
 
@@ -145,6 +149,7 @@ def _checked(importance: Mapping[str, Tensor | int], parameters: Named) -> dict[
             continue
         if not isinstance(values, Tensor) or values.shape != weight.shape:
             raise DenseCLError(f"The importance of {name} must be 1 or a tensor of shape {tuple(weight.shape)}.")
+        values = whole(values)
         lowest, highest = map(float, values.aminmax())
         if not (lowest >= 0 and math.isfinite(highest)):
             raise DenseCLError(
@@ -156,19 +161,5 @@ def _checked(importance: Mapping[str, Tensor | int], parameters: Named) -> dict[
     return checked
 
 
-def _matches(state: Tensor, weight: Tensor) -> bool:
-    wanted = torch.empty_like(weight, dtype=sum_dtype(weight.dtype), device="meta")
-    same_type = (state.device, state.dtype) == (weight.device, wanted.dtype)
-    return same_type and (state.shape, state.stride()) == (wanted.shape, wanted.stride())
-
-
-def _like(values: Tensor, weight: Tensor) -> Tensor:
-    """A copy of `values` laid out like `weight`, and filled up with zeros if that is larger."""
-    with torch.inference_mode(False):
-        state = empty_like(weight, sum_dtype(weight.dtype)) if values.shape == weight.shape else zeros_like(weight)
-        state[corner(values)] = values.detach()
-    return state
-
-
 def _anchor_at(weight: Tensor) -> Tensor:
-    return snapshot(weight) if not weight.requires_grad and _matches(weight, weight) else _like(weight, weight)
+    return snapshot(weight) if not weight.requires_grad and matches(weight, weight) else laid_like(weight, weight)

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ._errors import DenseCLError
 from ._inputs import Inputs, resized
+from ._parallel import ParallelPass
 from ._tensors import version
 
 
@@ -43,6 +44,11 @@ class Record:
     captures: int = 0
     frozen_calls: dict[str, Any] = field(default_factory=dict)
     teacher: Outputs | None = None
+    parallel: ParallelPass | None = None
+
+    def tied(self, value: Tensor) -> Tensor:
+        """`value`, with a backward pass that DDP and FSDP take for one through the model's output."""
+        return self.parallel.tied(value) if self.parallel and value.is_floating_point() else value
 
     def prediction(self, head: str) -> Tensor:
         """What the head returned, at the input's height and width."""

@@ -1,16 +1,18 @@
 """The forward hooks: they feed added heads, record every head's output, and keep old statistics."""
 
 import contextlib
+import functools
 import weakref
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
+from . import _fsdp, _parallel
 from ._activations import ActivationWatch
-from ._branch import Branched, damped
-from ._distributed import Synchroniser
+from ._branch import DAMPING, Branched, with_gradient_times
 from ._errors import DenseCLError
 from ._heads import HeadInfo
 from ._hooks import EvalMode, Handles, MethodHook, strip_hooks
@@ -36,6 +38,8 @@ class Recorder:
         last: The user's last pass with gradients on (True) and off (False).
         current: The pass that is running.
         keeps_inputs: Whether a teacher may need a pass's inputs afterwards.
+        latest: The arguments of the user's last training pass, kept for `report`.
+        autocast, parallel: That pass's autocast type, and whether it ran under DDP or FSDP.
         keeps_statistics: Whether old normalisation layers run on their stored statistics.
     """
 
@@ -47,29 +51,42 @@ class Recorder:
         self.keeps_inputs = self.keeps_statistics = False
         self.last: dict[bool, Record] = {}
         self.current: Record | None = None
+        self.latest: Inputs | None = None
+        self.autocast: torch.dtype | None = None
+        self.parallel = False
+        self.table = ParameterTable(root, lambda: None)
         self._handles = Handles()
         self._watches: dict[str, ActivationWatch] = {}
         self._watching: set[str] = set()
         self._aside: list[Record] | None = None
         self._stop_after: int | None = None
-        self._synchroniser = Synchroniser()
+        self._only_heads: Collection[str] | None = None
         _owners[id(self.model)] = self
         strip_hooks(root)
         self.refresh()
 
-    def run(self, inputs: Inputs, stop_after: int | None = None) -> Record:
-        """An extra pass. With `stop_after`, it ends once that many scores and features are in, and has no more."""
-        outer = self._aside, self._stop_after, self.current
+    def run(self, inputs: Inputs, stop_after: int | None = None, heads: Collection[str] | None = None) -> Record:
+        """An extra pass. It ends once `stop_after` scores and features are in, and feeds no added head but `heads`."""
+        outer = self._aside, self._stop_after, self._only_heads, self.current
         records: list[Record] = []
-        self._aside, self._stop_after = records, stop_after
+        self._aside, self._stop_after, self._only_heads = records, stop_after, heads
         try:
             with contextlib.suppress(_Enough):
                 self.model(*inputs.args, **inputs.kwargs)
         finally:
-            self._aside, self._stop_after, self.current = outer
+            self._aside, self._stop_after, self._only_heads, self.current = outer
         if not records:
             raise self._unseen()
         return records[0]
+
+    @contextlib.contextmanager
+    def unnoticed(self) -> Iterator[None]:
+        """Passes in the block count as the user's until it ends."""
+        before = dict(self.last), self.latest, self.autocast, self.parallel
+        try:
+            yield
+        finally:
+            self.last, self.latest, self.autocast, self.parallel = before
 
     def last_record(self) -> Record:
         """The user's last pass in the caller's grad mode."""
@@ -95,13 +112,15 @@ class Recorder:
         """Bring the hooks in line with the heads and modules, and forget passes made before the change."""
         self.check_owner()
         self._modules = list(self.root.modules())
-        self.table = ParameterTable(self.root)
+        self.table = ParameterTable(self.root, self.table.outer)
         self.last.clear()
         handles = self._handles
         handles.clear()
         handles.before(self.model, MethodHook(self._begin), with_kwargs=True)
         for path in {each.features.module for each in self.added.values() if isinstance(each, Branched)}:
             handles.before(self.model.get_submodule(path), MethodHook(self._see_maps, path))
+        for branched in (each for each in self.added.values() if isinstance(each, Branched)):
+            handles.after(branched.scores, MethodHook(self._damp))
         for path in dict.fromkeys(self.heads[name].path for name in self.added):
             handles.before(self.model.get_submodule(path), MethodHook(self._feed_added, path), with_kwargs=True)
         for name, head in self.heads.items():
@@ -154,15 +173,22 @@ class Recorder:
             training=model.training,
             autocast=torch.get_autocast_dtype(device) if autocast else None,
         )
+        sharded = bool(self.table.sharded_modules())
         if self._aside is None:
             self.last.pop(self.current.grad_enabled, None)
-            self._synchroniser.cover(self.added)
+            if self.current.grad_enabled:
+                self.current.parallel = _parallel.begin(self.table, self.added, sharded=sharded)
+                self.latest = inputs.map(Tensor.detach)
+                self.autocast, self.parallel = self.current.autocast, self.current.parallel is not None
             if self.added.training != model.training:  # model.train() and model.eval() do not know of them
                 self.added.train(model.training)
         else:
+            self.current.parallel = _parallel.ParallelPass() if sharded else None
             self._aside.append(self.current)
 
-    def _end(self, *_: Any) -> None:
+    def _end(self, model: nn.Module, args: Any, output: Any) -> None:
+        if self.current and self.current.parallel:
+            self.current.parallel.reach([output, self.current.returned])
         if self.current and self._aside is None:
             self.current.weights_version = self.table.version()
             self.last[self.current.grad_enabled] = self.current
@@ -175,22 +201,26 @@ class Recorder:
 
     def _feed_added(self, path: str, host: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         for name, module in self.added.items():
-            if self.heads[name].path != path:
+            if self.heads[name].path != path or (self._only_heads is not None and name not in self._only_heads):
                 continue
-            _follow(module, host)
+            if not _fsdp.units([module]):
+                _follow(module, host)
             inputs = Inputs(args, kwargs)
             if isinstance(module, Branched):
                 if self.current is None:  # the head was called by itself, and nothing is recorded
                     continue
                 inputs = Inputs((self.current.maps[module.features.module], *args), kwargs)
-                if self._aside is None and not self.heads[name].consolidated:
-                    inputs = inputs.map(damped)
+                if self._aside is None and self.heads[name].consolidated:  # distillation must arrive undamped
+                    inputs = inputs.map(functools.partial(with_gradient_times, 1 / DAMPING))
             if _starts_in_place(module) or _starts_in_place(host):
                 inputs = inputs.map(Tensor.clone)
             with contextlib.suppress(_Enough):
                 module(*inputs.args, **inputs.kwargs)
         if self.current and self.current.captures == self._stop_after:
             raise _Enough
+
+    def _damp(self, layer: nn.Module, args: Any, scores: Tensor) -> Tensor:
+        return with_gradient_times(DAMPING, scores) if self._aside is None else scores
 
     def _start_watch(self, name: str, *_: Any) -> None:
         self._watches[name] = ActivationWatch().__enter__()

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from torch import Tensor
 
 from ._errors import check_number
-from ._quadratic import Quadratic
+from ._state import State
 
 if TYPE_CHECKING:
     from ._network import Network
@@ -18,13 +18,16 @@ if TYPE_CHECKING:
 class Regularizer:
     """One method against forgetting. Subclasses define methods named like the life-cycle hooks.
 
-    Attributes that are tensors, dicts of tensors or `Quadratic`s are the method's state: they are saved,
+    Attributes that are tensors, dicts of tensors or `State`s are the method's state: they are saved,
     loaded and moved with the learner. Keyword arguments of `__init__` are its options.
 
     Attributes:
         name: What users pass to `wrap`. The class name in lower case, unless it is set.
         needs_batches: `consolidate` must be given the old task's data.
         needs_teacher: The learner keeps a copy of the consolidated model, for `forward.teacher`.
+        needs_features: If `layers` is empty, `wrap` fills it with the model's largest parts outside the heads.
+        watches_training: It learns from a task's training steps, so it should be in use while the task is trained.
+        shardable: Whether it works under FSDP.
         task_free: `penalty` is called even before the first `consolidate`.
         layers: Paths in the model whose outputs are recorded as `features`.
         network: The wrapped network, set by `wrap`.
@@ -33,6 +36,9 @@ class Regularizer:
     name: ClassVar[str]
     needs_batches = False
     needs_teacher = False
+    needs_features = False
+    watches_training = False
+    shardable = True
     task_free = False
     layers: tuple[str, ...] = ()
     network: Network
@@ -68,14 +74,14 @@ class Regularizer:
         for name, value in vars(self).items():
             if isinstance(value, Tensor):
                 state[name] = value.detach()
-            elif isinstance(value, Quadratic) or _is_tensor_dict(value):
-                parts = value.state_dict() if isinstance(value, Quadratic) else value
+            elif isinstance(value, State) or _is_tensor_dict(value):
+                parts = value.state_dict() if isinstance(value, State) else value
                 state |= {f"{name}/{key}": tensor.detach() for key, tensor in parts.items()}
         return state
 
     def load_state_dict(self, state: dict[str, Tensor]) -> None:
         groups: dict[str, dict[str, Tensor]] = {
-            name: {} for name, value in vars(self).items() if isinstance(value, Quadratic) or _is_tensor_dict(value)
+            name: {} for name, value in vars(self).items() if isinstance(value, State) or _is_tensor_dict(value)
         }
         for key, tensor in state.items():
             name, nested, part = key.partition("/")
@@ -84,15 +90,15 @@ class Regularizer:
             else:
                 setattr(self, name, tensor)
         for name, parts in groups.items():
-            if isinstance(quadratic := getattr(self, name, None), Quadratic):
-                quadratic.load_state_dict(parts)
+            if isinstance(holder := getattr(self, name, None), State):
+                holder.load_state_dict(parts)
             else:
                 setattr(self, name, parts)
 
     def move(self, convert: Callable[[Tensor], Tensor]) -> None:
         """Follow the learner through `.to()`, `.double()` and the like."""
         for name, value in vars(self).items():
-            if isinstance(value, Quadratic):
+            if isinstance(value, State):
                 value.follow(self.network.parameters)
             elif isinstance(value, Tensor):
                 setattr(self, name, convert(value))

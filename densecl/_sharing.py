@@ -68,7 +68,7 @@ class FrozenWatch:
         return [*frozen, *map(version, self._buffers)]
 
     def _refresh(self, *_: Any) -> None:
-        if not torch.is_grad_enabled() or self._seen == self._signature():
+        if not torch.is_grad_enabled() or self._student.sharded or self._seen == self._signature():
             return
         self._handles.clear()
         self._buffers = []

@@ -13,6 +13,8 @@ from ._hooks import eager
 class Observer:
     """`owned` holds the ids of the optimizer's parameters."""
 
+    last = False
+
     def before_step(self, optimizer: Optimizer, owned: set[int]) -> None:
         """The gradients are complete."""
 
@@ -41,7 +43,7 @@ def _install() -> None:
 
 def _notify(event: str, optimizer: Optimizer) -> None:
     owned = parameter_ids(optimizer)
-    for observer in list(_observers):
+    for observer in sorted(_observers, key=lambda each: each.last):
         getattr(observer, event)(optimizer, owned)
 
 

@@ -1,5 +1,8 @@
 """Making new heads and changing the number of channels of existing ones."""
 
+import math
+from typing import Any
+
 import torch
 from torch import nn
 
@@ -50,6 +53,25 @@ def resize_head(module: nn.Module, head: HeadInfo, channels: int) -> Replacement
             if hasattr(model, size):
                 setattr(layer, size, getattr(model, size))
     return replacements
+
+
+@torch.no_grad()
+def start_as_background(module: nn.Module, head: HeadInfo, old_channels: int) -> None:
+    """Make each new class a fainter copy of the background, which is what its pixels have been so far."""
+    background, new = head.background, slice(old_channels, None)
+    for path in head.layout.layers + head.layout.mixers:
+        layer: Any = module.get_submodule(path)
+        rows = layer.weight.transpose(0, 1) if getattr(layer, "transposed", False) else layer.weight
+        rows[new] = rows[background].clone()
+        if layer.bias is not None:
+            layer.bias[new] = layer.bias[background].clone()
+        if path in head.layout.mixers:  # what the background takes from itself, each new class takes from itself
+            rows[:, new] = 0
+            rows[new, new].diagonal().copy_(rows[background, background][..., None])
+            rows[new, background] = 0
+    first: Any = module.get_submodule(head.layout.layers[0])
+    if first.bias is not None:
+        first.bias[new] -= math.log(len(first.bias) - old_channels + 1)
 
 
 def _require_layers(head: HeadInfo) -> None:

@@ -38,11 +38,14 @@ class Task:
         return self._source
 
     def batches(self, samples: int | None = None) -> Iterator[tuple[Inputs, Tensor | None]]:
-        """(inputs, target) on the model's device, at most `samples` images in all."""
+        """(inputs, target) on the model's device, at most `samples` images in all. Each rank gets its share."""
+        return ((inputs, target) for inputs, target, _ in self._numbered(samples))
+
+    def _numbered(self, samples: int | None) -> Iterator[tuple[Inputs, Tensor | None, range]]:
         with progress(f"Consolidating {self.head.name}", self._batches.total(samples)) as advance:
-            for inputs, target in self._batches.read(samples):
-                yield inputs, target
-                advance(inputs.count)
+            for inputs, target, numbers in self._batches.share(samples):
+                yield inputs, target, numbers
+                advance(inputs.count * numbers.step)
 
     def mean_gradient(
         self,
@@ -65,11 +68,12 @@ class Task:
         """
         check_choice("power", power, (1, 2))
         with evaluating(self._network.root), ImageGradients(self._network, self.head, self.parameters) as gradients:
-            for inputs, target in self.batches(samples):
+            for inputs, target, numbers in self._numbered(samples):
                 if labelled and target is None:
                     raise DenseCLError(
                         "The batches have no target. Give (input, target) pairs, or unpack= to find them."
                     )
-                gradients.add(objective, power, inputs, target if labelled else None, vectorise=vectorise)
+                gradients.add(objective, power, inputs, target if labelled else None, numbers, vectorise=vectorise)
+        means = gradients.means()
         self.spread = gradients.spread()
-        return gradients.means()
+        return means

@@ -16,6 +16,7 @@ from ._isolation import private_randomness
 from ._network import Network
 from ._record import Outputs, Record
 from ._responses import Responses, input_key
+from ._shards import whole
 from ._sharing import FrozenCall, FrozenWatch
 from ._tensors import digest, snapshot
 
@@ -65,6 +66,9 @@ class Teacher:
         """The outputs for one of the student's passes: from the store where it has them, else computed."""
         self.follow(student)
         inputs, calls, device = record.inputs, record.frozen_calls, student.device
+        if student.sharded:  # its mixed precision casts the inputs
+            dtype = next(each.dtype for each in self.network.parameters.values() if each.is_floating_point())
+            inputs = inputs.map(lambda tensor: tensor.to(dtype) if tensor.is_floating_point() else tensor)
         keys = self.keys(inputs) if self.responses and not self.network.layers else None
         with torch.autocast(device.type, record.autocast, enabled=record.autocast is not None):
             if keys is None or self.responses is None:
@@ -105,7 +109,7 @@ class Teacher:
 
 
 def _frozen(tensor: Tensor) -> Tensor:
-    copy = snapshot(tensor)
+    copy = snapshot(whole(tensor))
     return nn.Parameter(copy, requires_grad=False) if isinstance(tensor, nn.Parameter) else copy
 
 

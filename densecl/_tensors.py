@@ -1,11 +1,15 @@
 """Small tensor helpers."""
 
 import contextlib
+import json
 from collections.abc import Iterable
+from typing import Any
 
 import torch
 import xxhash
 from torch import Tensor
+
+from ._shards import is_sharded, local, whole
 
 
 def sum_dtype(dtype: torch.dtype) -> torch.dtype:
@@ -24,7 +28,7 @@ def version(tensor: Tensor) -> int:
 
 def snapshot(tensor: Tensor) -> Tensor:
     """A copy that keeps today's values. A frozen parameter's shares its memory until either is written."""
-    if isinstance(tensor, torch.nn.Parameter) and not tensor.requires_grad:
+    if isinstance(tensor, torch.nn.Parameter) and not tensor.requires_grad and not is_sharded(tensor):
         with contextlib.suppress(RuntimeError):  # torch cannot share memory that it does not own
             return torch._lazy_clone(tensor.detach())
     return tensor.detach().clone()
@@ -37,7 +41,7 @@ def is_shared(tensor: Tensor) -> bool:
 
 def address(tensor: Tensor) -> int:
     """Where the data is. Unlike `data_ptr`, this does not end any sharing."""
-    return int(torch._C._data_address(tensor))  # type: ignore[attr-defined]
+    return int(torch._C._data_address(local(tensor)))  # type: ignore[attr-defined]
 
 
 def corner(tensor: Tensor) -> tuple[slice, ...]:
@@ -52,12 +56,21 @@ def digest(values: Iterable[object]) -> str:
         if isinstance(value, Tensor):
             dtype = torch.float32 if value.is_floating_point() else value.dtype
             # A copy, because .numpy() would end any sharing of the original and fix its size for good.
-            plain = value.detach().to("cpu", dtype, copy=True, memory_format=torch.contiguous_format)
+            plain = whole(value).detach().to("cpu", dtype, copy=True, memory_format=torch.contiguous_format)
             state.update(repr(tuple(plain.shape)).encode())
             state.update(plain.numpy().data)
         else:
             state.update(repr(value).encode())
     return state.hexdigest()
+
+
+def to_json(value: object) -> Tensor:
+    """As bytes in a tensor, which is all that a checkpoint may hold."""
+    return torch.frombuffer(bytearray(json.dumps(value, default=int).encode()), dtype=torch.uint8)
+
+
+def from_json(tensor: Tensor) -> Any:
+    return json.loads(bytes(tensor.tolist()))
 
 
 def spread(variance: Tensor, mean: Tensor) -> Tensor:

@@ -1,7 +1,7 @@
 """The way in."""
 
 from collections.abc import Mapping
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch import nn
@@ -11,7 +11,7 @@ from ._editing import HeadSpec, find_heads
 from ._errors import DenseCLError, check_choice, check_number
 from ._learner import Learner
 from ._methods import Methods, Selection
-from ._network import Network
+from ._network import Network, usual_layers
 from ._registry import registry
 
 
@@ -26,24 +26,35 @@ def wrap(
     """Prepare a trained model to learn more. Its class, return value and `state_dict` keys stay as they are.
 
     Args:
-        model: Any module.
+        model: Any module. It may be compiled, sharded or inside DistributedDataParallel.
         heads: Name → dotted path, submodule or `Head`. Left out, an adapter finds the head and names it "main".
         regularizers: Names, instances, or a mapping from name to options.
         norm: Whether old BatchNorm layers keep their statistics after `consolidate`, or go on updating them.
         balance: Makes `cl.loss` return balance · penalty + (1 − balance) · supervised loss.
     """
+    entry, model = model, _innermost(model)
     _check_model(model)
     check_choice("norm", norm, ("frozen", "live"))
     if balance is not None:
         check_number("balance", balance, 0, 1)
     methods = Methods(regularizers)
     known = registry().first("densecl_find_head", model=model)
+    found = find_heads(model, heads, known)
+    for regularizer in methods.values():
+        if regularizer.needs_features and not regularizer.layers:
+            regularizer.layers = tuple(usual_layers(model, found.values()))
     layers = [layer for regularizer in methods.values() for layer in regularizer.layers]
     root = nn.ModuleDict({"model": model, "added": nn.ModuleDict()})
-    network = Network(root, find_heads(model, heads, known), layers, trusted=known is not None)
+    network = Network(root, found, layers, trusted=known is not None)
     for regularizer in methods.values():
         regularizer.network = network
-    return Learner(network, methods, norm=norm, balance=balance)
+    return Learner(network, methods, entry, norm=norm, balance=balance)
+
+
+def _innermost(model: Any) -> Any:
+    if isinstance(model, nn.parallel.DistributedDataParallel):
+        return _innermost(model.module)
+    return _innermost(model._orig_mod) if hasattr(model, "_orig_mod") else model
 
 
 def _check_model(model: nn.Module) -> None:
@@ -55,8 +66,8 @@ def _check_model(model: nn.Module) -> None:
         raise DenseCLError(
             "nn.DataParallel hides the batch. Wrap the plain model, then use DistributedDataParallel (DDP)."
         )
-    if isinstance(model, nn.parallel.DistributedDataParallel) or hasattr(model, "_orig_mod"):
-        raise DenseCLError("Wrap the plain model first, and apply DistributedDataParallel or torch.compile afterwards.")
+    if type(model).__name__ == "FullyShardedDataParallel":
+        raise DenseCLError("FullyShardedDataParallel (FSDP1) flattens the parameters. Use fully_shard (FSDP2).")
     if isinstance(model, torch.jit.ScriptModule):
         raise DenseCLError("A TorchScript module runs no hooks. Wrap the module that it was made from.")
     parameters = list(model.parameters())

@@ -36,7 +36,7 @@ def test_a_branch_stays_in_budget_and_survives_growing_copying_saving_and_export
     cl, x = learner(name), torch.randn(2, 3, 64, 96)
     cl.add_head("new", 4)
     head = cl.added["new"]
-    assert 0 < count(head.lateral) + count(head.merge) < 0.02 * count(cl.model)
+    assert 0 < count(head.lateral) + count(head.context) + count(head.merge) < 0.02 * count(cl.model)
     disturb(head, 0.05)
     cl.consolidate([x])
     assert cl.regularizers["ewc"].importance["added.new.lateral.0.0.weight"].any()

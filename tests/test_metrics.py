@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from sklearn import metrics as reference
 
-from densecl_benchmarks import metrics
+from densecl import metrics
 
 
 @given(st.integers(2, 8), st.integers(0, 1000))

@@ -24,4 +24,5 @@ def densecl_find_features(model: Any, head: str) -> densecl.Features | None:
     channels = model.encoder.out_channels  # the image's, then those at strides 2, 4, 8...
     last = len(channels) - 1
     read = {level: channels[level] for level in (last, 3, 2) if level <= last and channels[level]}
-    return densecl.Features("decoder", read, image=0)
+    halvings = int(model.encoder.output_stride).bit_length() - 1
+    return densecl.Features("decoder", read, image=0, context=max(0, 5 - halvings))

@@ -8,7 +8,6 @@ from torch import Tensor
 
 import densecl
 
-from . import metrics
 from .data import Samples
 
 MEASURES = {"segmentation": "mIoU", "classification": "accuracy", "regression": "relative error"}
@@ -31,12 +30,8 @@ def predict(cl: densecl.Learner, head: str, samples: Samples) -> tuple[Tensor, T
 
 
 def score(cl: densecl.Learner, head: str, samples: Samples, batch: int = 8) -> Score:
-    info = cl.heads[head]
-    pairs = (predict(cl, head, each) for each in samples.batches(batch))
-    if info.kind == "regression":
-        errors = metrics.depth_errors(sum((metrics.depth_sums(*pair) for pair in pairs), torch.tensor(0)))
-        return Score(errors[MEASURES[info.kind]], errors)
-    confusion = sum((metrics.confusion_matrix(*pair, info.channels or 0) for pair in pairs), torch.tensor(0))
-    measures = {"mIoU": 100 * metrics.mean_iou(confusion), "accuracy": 100 * metrics.accuracy(confusion)}
-    by_class = [None if math.isnan(iou) else 100 * iou for iou in metrics.class_iou(confusion).tolist()]
-    return Score(measures[MEASURES[info.kind]], measures, by_class)
+    device = next(cl.parameters()).device
+    found = densecl.evaluate(cl, {head: (each.tensors(device) for each in samples.batches(batch))})[head]
+    by_class = [None if math.isnan(iou) else 100 * iou for iou in found.pop("IoU", [])]
+    measures = {name: 100 * value if by_class else value for name, value in found.items()}
+    return Score(measures[MEASURES[cl.heads[head].kind]], measures, by_class)

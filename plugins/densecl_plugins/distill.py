@@ -38,12 +38,22 @@ class Distill(densecl.Regularizer):
         terms = []
         for head in heads:
             ours, theirs = student.scores[head.name], teacher.scores[head.name][:, : head.grown_from]
-            term = self._distance(head, _old_channels(head, ours), theirs, teacher.valid.get(head.name))
+            term = self._distance(forward, head, densecl.old_scores(head, ours, head.grown_from), theirs)
             summed = self.reduction == "sum" and ours.ndim > 2
             terms.append(term * math.prod(forward.inputs.shape[2:]) if summed else term)
         return self.strength * torch.stack(terms).sum()
 
-    def _distance(self, head: densecl.HeadInfo, student: Tensor, teacher: Tensor, valid: Tensor | None) -> Tensor:
+    def counted(self, forward: densecl.Forward, head: densecl.HeadInfo) -> Tensor | None:
+        """The pixels to distil. Where the labels show a new class, the teacher is known to be wrong."""
+        valid = forward.teacher.valid.get(head.name)
+        if not head.background_shifted or head.name not in forward.targets:
+            return valid
+        labels = densecl.class_labels(head, forward.student.scores[head.name], forward.targets[head.name])
+        unchanged = labels < (head.grown_from or 0)
+        return unchanged if valid is None else unchanged & valid.to(unchanged)
+
+    def _distance(self, forward: densecl.Forward, head: densecl.HeadInfo, student: Tensor, teacher: Tensor) -> Tensor:
+        valid = self.counted(forward, head)
         if head.kind != "regression":
             multilabel = head.kind == "multilabel"
             return densecl.kl_divergence(
@@ -52,19 +62,8 @@ class Distill(densecl.Regularizer):
         teacher = teacher.to(torch.promote_types(student.dtype, torch.float32))
         weights = torch.ones_like(teacher[:, :1]) if valid is None else valid[:, None].to(teacher.dtype)
         weights = weights / weights.sum().clamp_min(1)
-        mean = (weights * teacher).sum() / teacher.shape[1]
-        variance = (weights * (teacher - mean).square()).sum() / teacher.shape[1]
+        total, count = forward.over_ranks(torch.stack([(weights * teacher).sum(), weights.sum() * teacher.shape[1]]))
+        mean = total / count.clamp_min(1)
+        variance = forward.over_ranks((weights * (teacher - mean).square()).sum()) / count.clamp_min(1)
         difference = (student - teacher) / densecl.spread(variance, mean)
         return (weights * (difference.abs() if self.regression == "l1" else difference.square() / 2)).sum()
-
-
-def _old_channels(head: densecl.HeadInfo, scores: Tensor) -> Tensor:
-    """The student's scores for the classes that the teacher knows."""
-    if head.grown_from is None:
-        return scores
-    old, new = scores[:, : head.grown_from], scores[:, head.grown_from :]
-    if head.background is None:
-        return old
-    # To the teacher, every new class is background (Cermelli et al., Modeling the Background).
-    either = torch.logaddexp(old[:, head.background], new.logsumexp(1))
-    return old.to(either.dtype).select_scatter(either, 1, head.background)

@@ -8,7 +8,8 @@ from pathlib import Path
 
 import msgspec
 
-from .. import metrics
+from densecl import metrics
+
 from ..evaluation import Score
 from ..scenario import Recipe
 from ..storage import replacing

@@ -23,7 +23,7 @@ class Quadratic:
         runs = [
             (index, start, min(RUN, size - start)) for index, size in enumerate(sizes) for start in range(0, size, RUN)
         ]
-        self._elements, self._runs = sum(sizes), np.array(runs)
+        self._elements, self._runs = sum(sizes), np.array(runs or [(0, 0, 0)])  # a rank's shards may be empty
         self._ends = self._runs[:, 2].cumsum()
         self._addresses = np.array([[0 if each is None else each.data_ptr() for each in term] for term in terms])
         self._ones = np.ones(RUN, np.float32)
