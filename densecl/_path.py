@@ -21,19 +21,20 @@ class Path(State):
 
     Attributes:
         gradient: g in the step that is being taken, by name.
+        steps: The steps since the last `finish`.
     """
 
     def __init__(self) -> None:
         self.gradient: dict[str, Tensor] = {}
         self._gain, self._start = PerWeight(), PerWeight(copies=True)
         self._step: _Step | None = None
+        self.steps = 0
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_step": None, "gradient": {}}
 
     def __bool__(self) -> bool:
-        """Whether a step has been taken since the last `finish`."""
-        return bool(self._gain)
+        return self.steps > 0
 
     @torch.no_grad()
     def before_step(self, parameters: Named, optimizer: Optimizer) -> None:
@@ -51,6 +52,7 @@ class Path(State):
     def after_step(self) -> None:
         if self._step:
             self._step.end()
+            self.steps += 1
 
     @torch.no_grad()
     def finish(self, parameters: Named) -> Mapping[str, tuple[Tensor, Tensor]]:
@@ -58,6 +60,7 @@ class Path(State):
         self.follow(parameters)
         found = {name: (gain, parameters[name] - self._start[name]) for name, gain in self._gain.items()}
         self._gain, self._start = PerWeight(), PerWeight(copies=True)
+        self.steps = 0
         return found
 
     def follow(self, parameters: Named) -> None:
@@ -68,10 +71,12 @@ class Path(State):
 
     def state_dict(self) -> dict[str, Tensor]:
         parts = {"gain": self._gain, "start": self._start}
-        return {f"{part}/{name}": values for part, named in parts.items() for name, values in named.items()}
+        state = {f"{part}/{name}": values for part, named in parts.items() for name, values in named.items()}
+        return state | {"steps": torch.tensor(self.steps)}
 
     def load_state_dict(self, state: Named) -> None:
         self._gain, self._start, self._step = PerWeight(), PerWeight(copies=True), None
+        self.steps = int(state["steps"])
         self._gain.load_state_dict(below("gain/", state))
         self._start.load_state_dict(below("start/", state))
 

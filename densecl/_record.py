@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_leaves
 
 from ._errors import DenseCLError
 from ._inputs import Inputs, resized
@@ -25,6 +26,11 @@ class Outputs:
     scores: dict[str, Tensor] = field(default_factory=dict)
     features: dict[str, Any] = field(default_factory=dict)
     valid: dict[str, Tensor] = field(default_factory=dict)
+
+    def maps(self, layer: str) -> list[Tensor]:
+        """The float tensors in a layer's output, be that a list or a dict. There are none if it did not run."""
+        leaves = tree_leaves(self.features.get(layer))
+        return [each for each in leaves if isinstance(each, Tensor) and each.is_floating_point() and each.numel() > 1]
 
 
 @dataclass(eq=False)

@@ -13,8 +13,9 @@ import torch
 
 import densecl
 import folders
+from densecl_benchmarks import bench as command
 from densecl_benchmarks import training
-from densecl_benchmarks.bench import Options, bench, methods, networks
+from densecl_benchmarks.bench import Options, methods, networks
 from densecl_benchmarks.bench import run as runs
 from densecl_benchmarks.data import load
 from densecl_benchmarks.evaluation import score
@@ -63,6 +64,10 @@ def data(tmp_path_factory):
     return root
 
 
+def bench(name, chosen):
+    return command.bench(name, chosen)[""]
+
+
 def options(data, out, **changes):
     return Options(data, out, **{"architectures": [ARCH], "pretrained": False, "forward_transfer": False} | changes)
 
@@ -70,11 +75,11 @@ def options(data, out, **changes):
 def count_steps(monkeypatch, kill_at=None):
     taken, step = [], training.Training._step
 
-    def counted(self, head, *rest):
+    def counted(self, batch, *rest):
         if len(taken) == kill_at:
             raise KeyboardInterrupt
-        taken.append(head)
-        step(self, head, *rest)
+        taken.append(next(iter(batch)))
+        step(self, batch, *rest)
 
     monkeypatch.setattr(training.Training, "_step", counted)
     return taken

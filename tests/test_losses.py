@@ -6,7 +6,7 @@ import torch.nn.functional as F
 
 import densecl
 from densecl import DenseCLError, Head
-from tiny import Net, consolidated, images, masks
+from tiny import Net, consolidated, disturb, images, masks
 
 
 def forward(kind, channels, **options):
@@ -81,15 +81,16 @@ def test_a_grown_head_with_a_background_gets_background_aware_terms():
     cl, x = consolidated({"distill": {"strength": 1}}, heads={"old": Head("head", background=1)}), images()
     teacher = cl(x)["old"].double().softmax(1)
     cl.add_classes("old", 2)
+    disturb(cl, 0.5)
     p = cl(x)["old"].double().softmax(1)
     y = torch.tensor([1, 3, 4])[masks()]
     labelled = torch.where(y == 1, p[:, :3].sum(1), p.gather(1, y[:, None])[:, 0])
     merged = torch.stack([p[:, 0], p[:, 1] + p[:, 3:].sum(1), p[:, 2]], 1)
-    distilled = (teacher * (teacher / merged).log()).sum(1).mean()
-    assert cl.loss(y).item() == pytest.approx((distilled - labelled.log().mean()).item(), rel=1e-5)
+    distilled = (teacher * (teacher / merged).log()).sum(1)
+    assert cl.loss(y).item() == pytest.approx((distilled[y == 1].mean() - labelled.log().mean()).item(), rel=1e-5)
     with pytest.raises(DenseCLError, match=r"cl\.loss"):
         cl.penalty()
-    assert cl.penalty(allow_background_shift=True).item() == pytest.approx(distilled.item(), rel=1e-5)
+    assert cl.penalty(allow_background_shift=True).item() == pytest.approx(distilled.mean().item(), rel=1e-5)
     cl.consolidate()
     cl(x)
     assert abs(cl.penalty()) < 1e-6

@@ -91,9 +91,10 @@ def bench(
     ] = None,
     method: Annotated[
         list[str] | None,
-        typer.Option(help="default, joint, thesis, multitask or any plugin, beside finetune and frozen."),
+        typer.Option(help="default, joint, thesis, multitask, offline or any plugin, beside finetune and frozen."),
     ] = None,
     seeds: Annotated[list[int] | None, typer.Option(help="Default: 0.")] = None,
+    order: Annotated[list[str] | None, typer.Option(help="Of the scenario's orders, only these.")] = None,
     preset: Annotated[str | None, typer.Option(help="thesis: its recipe, and its form of each method.")] = None,
     optimizer: Annotated[str | None, typer.Option(help="adamw or sgd, for the tasks after the first.")] = None,
     learning_rate: Annotated[float | None, typer.Option(help="For the tasks after the first.")] = None,
@@ -121,6 +122,7 @@ def bench(
             architectures=arch or bench.Options.architectures,
             methods=method or (),
             seeds=seeds or bench.Options.seeds,
+            orders=order or (),
             thesis=bool(preset),
             recipe={key: value for key, value in recipe.items() if value is not None},
             weights=weights,
@@ -130,6 +132,22 @@ def bench(
             device=device,
         )
         bench.bench(scenario, options)
+
+
+@app.command()
+def render(
+    meshes: Annotated[Path, typer.Argument(exists=True, file_okay=False, help="A folder of meshes for each class.")],
+    out: Annotated[Path, typer.Argument(file_okay=False, help="Gets images, masks, depth maps and rotation.toml.")],
+    size: Annotated[int, typer.Option(min=16, max=2048, help="The pictures' height and width.")] = 64,
+    distances: Annotated[int, typer.Option(min=1, max=100, help="Random camera distances for each view.")] = 20,
+    seed: Annotated[int, typer.Option(min=0)] = 0,
+) -> None:
+    """Render 36 views, 5° apart, of each mesh, for the rotation experiment. Run it again to resume."""
+    with _plain_errors():
+        from .render import render
+
+        count = render(meshes, out, size=size, distances=distances, seed=seed)
+        typer.echo(f"Wrote the views of {count} meshes, and the scenario {out / 'rotation.toml'}")
 
 
 @app.command(cls=_Lists)

@@ -3,8 +3,8 @@
 import functools
 import itertools
 import time
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
@@ -43,9 +43,11 @@ def steps_an_epoch(samples: Samples, recipe: Recipe) -> int:
 
 @dataclass
 class Training:
-    """Trains the last head in `data` for `steps`. Before each of its epochs, any other head gets an epoch too.
+    """Trains the last task in `data` for `steps`. Before each of its epochs, any other task gets an epoch too.
 
     Attributes:
+        heads: Each task's head, where that has another name.
+        pooled: Draw every batch from all tasks' images instead, with no penalty.
         done: The steps taken so far, those of other heads included.
         loading: The seconds spent on making batches.
     """
@@ -56,34 +58,44 @@ class Training:
     steps: int
     recipe: Recipe
     seed: int = 0
+    heads: Mapping[str, str] = field(default_factory=dict)
+    pooled: bool = False
     done: int = 0
     loading: float = 0.0
 
     def run(self, label: str, after_step: Callable[[], None] = lambda: None) -> None:
-        plan = list(self._plan())
+        plan = list(self._pooled_plan() if self.pooled else self._plan())
         head_only = round(self.recipe.warm_start * len(plan))
         self.cl.train()
         try:
-            for head, rows in shown(plan[self.done :], label):
+            for batch in shown(plan[self.done :], label):
                 self._train_only_the_head(self.done < head_only)
                 for group in self.optimizer.param_groups:
                     group["lr"] = self.optimizer.defaults["lr"] * self._pace(len(plan))
-                self._step(head, self.data[head][rows], label)
+                self._step({task: self.data[task][rows] for task, rows in batch.items()}, label)
                 self.done += 1
                 after_step()
         finally:
             self._train_only_the_head(False)
 
-    def _plan(self) -> Iterator[tuple[str, np.ndarray]]:
+    def _plan(self) -> Iterator[dict[str, np.ndarray]]:
         *_, current = self.data
         random, batch, left = np.random.default_rng(self.seed), self.recipe.batch, self.steps
-        for head, samples in itertools.cycle(self.data.items()):
+        for task, samples in itertools.cycle(self.data.items()):
             order, count = random.permutation(len(samples)), steps_an_epoch(samples, self.recipe)
-            if head == current:
+            if task == current:
                 count, left = min(count, left), left - count
-            yield from ((head, order[step * batch : (step + 1) * batch]) for step in range(count))
+            yield from ({task: order[step * batch : (step + 1) * batch]} for step in range(count))
             if left <= 0:
                 return
+
+    def _pooled_plan(self) -> Iterator[dict[str, np.ndarray]]:
+        pool = np.array([(task, row) for task, each in enumerate(self.data.values()) for row in range(len(each))])
+        random, size = np.random.default_rng(self.seed), self.steps * self.recipe.batch
+        order = np.concatenate([random.permutation(pool) for _ in range(size // len(pool) + 1)])[:size]
+        for batch in np.split(order, self.steps):
+            rows = {name: batch[batch[:, 0] == task, 1] for task, name in enumerate(self.data)}
+            yield {name: each for name, each in rows.items() if len(each)}
 
     def _pace(self, total: int) -> float:
         """A warm-up over the first tenth, then a straight line down to zero."""
@@ -92,25 +104,36 @@ class Training:
         return min((self.done + 1) / max(1, total // 10), 1 - self.done / total)
 
     def _train_only_the_head(self, only: bool) -> None:
-        *_, current = self.data
-        if self.recipe.warm_start and current in self.cl.added:
-            self.cl.requires_grad_(not only)
-            self.cl.added[current].requires_grad_()
+        *_, task = self.data
+        cl, head = self.cl, self.heads.get(task, task)
+        if self.recipe.warm_start and any(each.consolidated for each in cl.heads.values()):
+            cl.requires_grad_(not only)
+            (cl.added[head] if head in cl.added else cl.model.get_submodule(cl.heads[head].path)).requires_grad_()
 
-    def _step(self, head: str, samples: Samples, label: str) -> None:
-        device = next(self.cl.parameters()).device
+    def _step(self, batch: Mapping[str, Samples], label: str) -> None:
+        cl, device = self.cl, next(self.cl.parameters()).device
         torch.manual_seed(int(np.random.SeedSequence([self.seed, self.done]).generate_state(1)[0]))
         start = time.perf_counter()
-        images, targets = augmented(*samples.tensors(device), self.recipe)
+        images, targets = zip(*(augmented(*each.tensors(device), self.recipe) for each in batch.values()), strict=True)
         self.loading += time.perf_counter() - start
+        heads = [cl.heads[self.heads.get(task, task)] for task in batch]
         with torch.autocast(device.type, torch.bfloat16, enabled=self.recipe.precision == "bfloat16"):
-            self.cl(images)
-            loss = self.cl.loss(targets, head)
+            outputs = cl(torch.cat(images))
+            loss = _pooled_loss(outputs, heads, targets) if self.pooled else cl.loss(targets[0], heads[0].name)
         if not loss.isfinite():
             raise Diverged(f"{label}: the loss is {loss.item()} at step {self.done + 1}. Lower the learning rate.")
         self.optimizer.zero_grad()
-        (loss * _labelled_pixels(targets) if self.recipe.summed else loss).backward()
+        (loss * _labelled_pixels(targets[0]) if self.recipe.summed else loss).backward()
         self.optimizer.step()
+
+
+def _pooled_loss(outputs: Mapping[str, Tensor], heads: Sequence[densecl.HeadInfo], targets: Sequence[Tensor]) -> Tensor:
+    counts = list(map(len, targets))
+    losses = [
+        len(target) * densecl.supervised_loss(head, outputs[head.name].split(counts)[part], target)
+        for part, (head, target) in enumerate(zip(heads, targets, strict=True))
+    ]
+    return torch.stack(losses).sum() / sum(counts)
 
 
 def _labelled_pixels(targets: Tensor) -> Tensor:

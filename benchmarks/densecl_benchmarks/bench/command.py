@@ -1,11 +1,9 @@
 """From the command's options to runs, and from their outcomes to files."""
 
 import dataclasses
+import functools
 import itertools
-import math
-import statistics
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+import os
 from pathlib import Path
 
 import msgspec
@@ -19,70 +17,67 @@ import densecl
 from densecl import DenseCLError
 
 from ..data import TaskData, load
+from ..data.single_head import on_one_head
 from ..evaluation import MEASURES
 from ..scenario import Method, Recipe, Scenario, read_scenario
 from ..storage import claimed
-from . import report, tables
+from . import orders, report, schedule, tables
 from .methods import BASELINE, find_method, with_thesis_recipe
 from .networks import Architecture
-from .results import Entry, Results, TaskFacts
+from .options import Options
+from .results import Results, TaskFacts
 from .run import Run, wrapped
 
 
-@dataclass(frozen=True)
-class Options:
-    """The options of `densecl bench`. `recipe` replaces keys of the scenario's [training]."""
+def bench(name: str, options: Options) -> dict[str, Results]:
+    """Run a built-in scenario or a scenario file. Whatever `options.out` already holds is not run again.
 
-    data: Path
-    out: Path = Path("densecl-bench")
-    architectures: Sequence[str] = ("deeplabv3plus",)
-    methods: Sequence[str] = ()
-    seeds: Sequence[int] = (0,)
-    thesis: bool = False
-    recipe: dict[str, object] = dataclasses.field(default_factory=dict)
-    weights: Path | None = None
-    pretrained: bool = True
-    holdout: bool = False
-    forward_transfer: bool = True
-    device: str | None = None
-
-
-def bench(name: str, options: Options) -> Results:
-    """Run a built-in scenario or a scenario file. Whatever `options.out` already holds is not run again."""
+    Gives the results of each order of the tasks. Under torchrun the ranks share the runs, and the first reports.
+    """
     scenario = read_scenario(name)
     recipe, methods, device = _recipe(scenario, options), _methods(scenario, options), _device(options.device)
     chosen = dict.fromkeys(Architecture.parse(each, pretrained=options.pretrained) for each in options.architectures)
     for seed in options.seeds:
         densecl.check_number("seed", seed, 0, 2**32, whole=True)
-    tasks = _tasks(scenario, recipe, options)
-    for architecture in chosen if len(chosen) > 1 or options.weights else ():
-        dataclasses.replace(architecture, pretrained=False).build(tasks[0], recipe, options.weights)  # fails now
-
     validation = "a fifth of the training split" if options.holdout else "the validation split"
-    results = Results(scenario.title or Path(name).stem, list(map(_facts, tasks)), recipe, validation, device.type)
-    folder = options.out / Path(name).stem
-    pictured: dict[tuple[str, str], Run] = {}
+    folder, experiments = options.out / Path(name).stem, {}
     console = Console(markup=False, highlight=False, emoji=False)
-    for architecture, (label, method) in itertools.product(chosen, methods):
-        start = Run(tasks, architecture, recipe, method, 0, 0, device, options.out / "runs", options.weights)
-        for run, entry in _seeds(start, label, results, options):
-            results.add(entry)
-            if not entry.outcome.diverged:
-                pictured.setdefault((entry.architecture, entry.label), run)
-            console.print(_line(entry), soft_wrap=True)
-            with claimed(folder):
-                results.write(folder)
-    with claimed(folder):
-        report.write(results, tasks, {key: run.predictions() for key, run in pictured.items()}, folder / "report.html")
-    for each in results.architectures:
-        table = tables.before_and_after(results, each)
-        columns = [rich.table.Column(heading, overflow="fold") for heading in table.header]
-        shown = rich.table.Table(*columns, title=f"{results.title}: {each}", box=box.SIMPLE_HEAD, padding=(0, 1, 0, 0))
-        for row in table.rows:
-            shown.add_row(*row)
-        console.print(shown)
-    console.print(f"Wrote report.html, results.json and results.csv to {folder}", soft_wrap=True)
-    return results
+    for order, tasks in _orders(scenario, recipe, options).items():
+        for architecture in chosen if len(chosen) > 1 or options.weights else ():
+            dataclasses.replace(architecture, pretrained=False).build(tasks[0], recipe, options.weights)  # fails now
+        results = Results(scenario.title or Path(name).stem, list(map(_facts, tasks)), recipe, validation, device.type)
+        starts = [
+            (label, Run(tasks, architecture, recipe, method, 0, 0, device, options.out / "runs", options.weights))
+            for architecture, (label, method) in itertools.product(chosen, methods)
+        ]
+        if schedule.place()[1] > 1:
+            schedule.take_a_share(starts, results, options)
+        if schedule.place()[0] == 0:
+            pictured = schedule.run_all(starts, results, options, folder / order, console)
+            experiments[order] = report.Experiment(results, tasks, pictured)
+    by_order = {order: each.results for order, each in experiments.items()}
+    if experiments:
+        with claimed(folder):
+            report.write(experiments, folder / "report.html")
+        _show(by_order, console)
+        console.print(f"Wrote report.html, results.json and results.csv to {folder}", soft_wrap=True)
+    return by_order
+
+
+def _show(by_order: dict[str, Results], console: Console) -> None:
+    first = next(iter(by_order.values()))
+    for name in first.architectures:
+        found = {f"{name} {order}": tables.summary(results, name) for order, results in by_order.items()}
+        if len(by_order) > 1:
+            found[f"{name}, earlier tasks by order"] = orders.comparison(by_order, name)
+        for title, table in found.items():
+            columns = [rich.table.Column(heading, overflow="fold") for heading in table.header]
+            shown = rich.table.Table(
+                *columns, title=f"{first.title}: {title}", box=box.SIMPLE_HEAD, padding=(0, 1, 0, 0)
+            )
+            for row in table.rows:
+                shown.add_row(*row)
+            console.print(shown)
 
 
 def _recipe(scenario: Scenario, options: Options) -> Recipe:
@@ -116,60 +111,35 @@ def _without_layers(method: Method) -> Method:
 
 
 def _device(name: str | None) -> torch.device:
+    own = f"cuda:{os.environ.get('LOCAL_RANK', 0)}"
     try:
-        return torch.empty(0, device=name or ("cuda" if torch.cuda.is_available() else "cpu")).device
+        return torch.empty(0, device=name or (own if torch.cuda.is_available() else "cpu")).device
     except (RuntimeError, AssertionError) as error:
         raise DenseCLError(f"Cannot use the device {name!r}: {error}") from error
 
 
-def _tasks(scenario: Scenario, recipe: Recipe, options: Options) -> tuple[TaskData, ...]:
-    cache = options.out / "cache"
-    tasks = {each.name: load(each, options.data, recipe, cache, holdout=options.holdout) for each in scenario.tasks}
+def _orders(scenario: Scenario, recipe: Recipe, options: Options) -> dict[str, tuple[TaskData, ...]]:
+    for name in options.orders:
+        densecl.check_choice("order", name, filter(None, scenario.orders()))
+    tasks, found = _tasks(scenario, recipe, options), {}
+    for name, order in scenario.orders().items():
+        if name in (options.orders or [name]):
+            ordered = [tasks[task.name] for task in order]
+            found[name] = tuple(on_one_head(ordered, disjoint=scenario.disjoint) if scenario.single_head else ordered)
+    return found
+
+
+def _tasks(scenario: Scenario, recipe: Recipe, options: Options) -> dict[str, TaskData]:
+    read = functools.partial(load, root=options.data, recipe=recipe, cache=options.out / "cache", memo={})
+    tasks = {each.name: read(each, holdout=options.holdout) for each in scenario.sequence()}
     for name, data in tasks.items():
         if data.task.copy and tasks[data.task.copy].classes != data.classes:
             raise DenseCLError(f"Task {name!r} copies the head of {data.task.copy!r}, so it needs the same classes.")
         if hasattr(nn.ModuleDict(), name):
             raise DenseCLError(f"{name!r} is an attribute of torch's modules, so it cannot name a task.")
-    return tuple(tasks.values())
+    return tasks
 
 
 def _facts(data: TaskData) -> TaskFacts:
-    kind = data.task.kind
-    return TaskFacts(data.task.name, MEASURES[kind], kind == "regression", data.classes, len(data.train), len(data.val))
-
-
-def _seeds(start: Run, name: str, results: Results, options: Options) -> Iterator[tuple[Run, Entry]]:
-    """The first seed tries each of the method's learning rates, and the others take its best."""
-    rates = [start.architecture.learning_rate(start.recipe, first=False) * factor for factor in start.method.rates]
-    for seed in dict.fromkeys(options.seeds):
-        runs = [dataclasses.replace(start, rate=rate, seed=seed) for rate in rates]
-        entries = [_entry(run, name, options) for run in runs]
-        run, best = max(zip(runs, entries, strict=True), key=lambda pair: _merit(pair[1], results))
-        if len(entries) > 1:
-            best.tried = {f"{entry.learning_rate:.2g}": entry.learned_scores()[1:] for entry in entries}
-        rates = [run.rate]
-        yield run, best
-
-
-def _entry(run: Run, name: str, options: Options) -> Entry:
-    outcome = run.outcome(f"{name}, rate {run.rate:.2g}, seed {run.seed}")
-    checkpoint = None if outcome.diverged else run.checkpoint.relative_to(options.out).as_posix()
-    entry = Entry(str(run.architecture), name, run.method.balance, run.seed, run.rate, checkpoint, outcome)
-    if options.forward_transfer:
-        later = [run.alone(task).outcome(f"alone, seed {run.seed}").scores[0][0].value for task in run.tasks[1:]]
-        entry.alone = [outcome.scores[0][0].value, *later]
-    return entry
-
-
-def _merit(entry: Entry, results: Results) -> float:
-    """Ranks like the product of the new tasks' scores, whatever their units."""
-    if entry.outcome.diverged:
-        return -math.inf
-    shares = results.percentages(entry.learned_scores(), itertools.repeat(1.0))[1:]
-    return statistics.fmean(math.log(share) if share > 0 else -1e9 for share in shares)
-
-
-def _line(entry: Entry) -> str:
-    figures = [f"{name} {tables.spread([entry.summary.get(name)])}%" for name in ("kept", "learned")]
-    outcome = "diverged" if entry.outcome.diverged else f"{', '.join(figures)}; {entry.checkpoint}"
-    return f"{entry.architecture}, {entry.label}, seed {entry.seed}: {outcome}"
+    kind, classes = data.task.kind, [data.classes[place] for place in data.own]
+    return TaskFacts(data.task.name, MEASURES[kind], kind == "regression", classes, len(data.train), len(data.val))

@@ -12,8 +12,9 @@ from ..scenario import Method, Recipe
 BASELINE = "finetune"
 METHODS = {
     "frozen": Method(trains="head", rates=(10,)),
-    BASELINE: Method(norm="live", rates=(1, 3, 10)),
+    BASELINE: Method(norm="live", background=False, rates=(1, 3, 10)),
     "multitask": Method(trains="every task", rates=(3,)),
+    "offline": Method(norm="live", trains="together"),
     "joint": Method({"distill": {}, "ewc": {}}),
     "default": Method({"distill": {}, "ewc": {}}, branch=True, rates=(10,)),
 }

@@ -60,7 +60,7 @@ class Architecture:
         except Exception as error:  # a download, a size that the decoder cannot take, weights that do not fit
             loading = f" with the weights in {weights}" if weights else ""
             raise densecl.DenseCLError(f"Could not set up {self} at size {recipe.size}{loading}: {error}") from error
-        return model, densecl.Head(path, kind=data.task.kind)
+        return model, densecl.Head(path, kind=data.task.kind, background=None if data.complete is None else 0)
 
     def _create(self, data: TaskData, recipe: Recipe, *, pretrained: bool) -> tuple[nn.Module, str | nn.Module]:
         if data.task.kind == "classification":

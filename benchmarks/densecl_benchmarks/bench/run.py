@@ -17,11 +17,13 @@ from torch.optim import Optimizer
 import densecl
 
 from ..data import Samples, TaskData
-from ..evaluation import Score, predict, score
+from ..data.single_head import as_known
+from ..evaluation import Score, predict
 from ..scenario import Method, Recipe
 from ..storage import claimed, fingerprint, replacing, stamp
 from ..training import Diverged, Training, make_optimizer, steps_an_epoch
 from .networks import Architecture
+from .scoring import scores
 
 SAVE_EVERY = 300.0  # seconds
 EXAMPLES = 4
@@ -99,9 +101,9 @@ class Run:
             saved = torch.load(self.folder / "progress.pt", "cpu", weights_only=True)
             cl.load_state_dict(saved["learner"])
             outcome = msgspec.json.decode(saved["outcome"], type=Outcome)
-        elif len(self.tasks) > 1:
-            outcome.scores.append(self._scores(cl, 0))
-        for index in range(len(outcome.scores), len(self.tasks)):
+        elif not self._from_scratch:
+            outcome.scores.append(scores(cl, self.tasks[:1], self.recipe.batch))
+        while (index := len(outcome.scores)) < len(self.tasks):
             try:
                 self._learn(cl, index, outcome, saved, f"{label}: {self.tasks[index].task.name}")
             except Diverged:
@@ -112,29 +114,36 @@ class Run:
         self._keep(cl)
         return outcome
 
+    @property
+    def _from_scratch(self) -> bool:
+        """A method that watches training must see the first task's too."""
+        known = densecl.plugins().regularizers
+        watches = self.weights is None and any(known[name].watches_training for name in self.method.regularizers)
+        return len(self.tasks) == 1 or self.method.trains == "together" or watches
+
     def _learner(self) -> densecl.Learner:
         first, weights = self.tasks[0], self.weights
-        if len(self.tasks) > 1 and weights is None:
+        if not self._from_scratch and weights is None:
             start = self.alone(first)
             start.outcome(f"{self.architecture}, seed {self.seed}")
             weights = start.checkpoint
         torch.manual_seed(self.seed)
         model, head = self.architecture.build(first, self.recipe, weights)
-        return wrapped(model.to(self.device), {first.task.name: head}, self.method)
+        head = head if self.method.background else dataclasses.replace(head, background=None)
+        return wrapped(model.to(self.device), {first.head: head}, self.method)
 
     def _learn(self, cl: densecl.Learner, index: int, outcome: Outcome, saved: Any, label: str) -> None:
-        data, method, recipe = self.tasks[index], self.method, self.recipe
-        seed, clock = 1000 * self.seed + index, time.perf_counter()
-        if index and not saved:
-            self._begin_task(cl, index, seed)
+        method, recipe, together = self.method, self.recipe, self.method.trains == "together"
+        seed, clock, last = 1000 * self.seed + index, time.perf_counter(), len(self.tasks) - 1 if together else index
+        for each in range(max(1, index), last + 1) if not saved else ():
+            self._begin_task(cl, each, seed)
         name = recipe.optimizer if index else recipe.first_optimizer
-        optimizer = make_optimizer(cl, name, self.rate, recipe.weight_decay)
-        taught = self.tasks[: index + 1] if method.trains == "every task" else [data]
+        rate = self.rate if index or together else self.architecture.learning_rate(recipe, first=True)
+        optimizer = make_optimizer(cl, name, rate, recipe.weight_decay)
         if method.trains == "head":
             recipe = msgspec.structs.replace(recipe, warm_start=1.0)
-        training = Training(
-            cl, {each.task.name: each.train for each in taught}, optimizer, self._steps(data), recipe, seed
-        )
+        steps, heads = sum(map(self._steps, self.tasks[index : last + 1])), {t.task.name: t.head for t in self.tasks}
+        training = Training(cl, self._taught(last), optimizer, steps, recipe, seed, heads, pooled=together)
         if saved:
             optimizer.load_state_dict(saved["optimizer"])
             training.done = saved["done"]
@@ -151,24 +160,37 @@ class Run:
                 self._save_progress(cl, optimizer, training.done, outcome)
 
         training.run(label, save_now_and_then)
-        scores = self._scores(cl, index)
-        if not all(np.isfinite(each.value) for each in scores):
+        found = scores(cl, self.tasks[: last + 1], recipe.batch)
+        if not all(np.isfinite(each.value) for each in found):
             raise Diverged(f"{label}: the predictions are not finite. Lower the learning rate.")
-        outcome.scores.append(scores)
+        outcome.scores += [found[: each + 1] for each in range(index, last + 1)]
         book_time()
+
+    def _taught(self, last: int) -> dict[str, Samples]:
+        current = self.tasks[last]
+        if self.method.trains not in ("every task", "together"):
+            return {current.task.name: current.train}
+        taught: dict[str, Samples] = {}
+        for data in self.tasks[: last + 1]:
+            samples = as_known(data.train, data, current.channels)
+            if data.complete is not None and self.method.trains == "together":  # an image may be in several tasks
+                earlier = [row for each in taught.values() if each.images is samples.images for row in each.rows]
+                samples = samples[~np.isin(samples.rows, earlier)]
+            taught[data.task.name] = samples
+        return taught
 
     def _begin_task(self, cl: densecl.Learner, index: int, seed: int) -> None:
         ended, data = self.tasks[index - 1], self.tasks[index]
-        torch.manual_seed(seed)
-        shuffled = ended.train[np.random.default_rng(seed).permutation(len(ended.train))]
-        cl.consolidate(_Loader(shuffled, self.recipe, self.device), ended.task.name)
+        if self.method.trains != "together":
+            torch.manual_seed(seed)
+            shuffled = ended.train[np.random.default_rng(seed).permutation(len(ended.train))]
+            cl.consolidate(_Loader(shuffled, self.recipe, self.device), ended.head)
         torch.manual_seed(seed)  # so that every method starts from the same head
-        copied = data.task.copy
-        name, branch = data.task.name, self.method.branch
-        cl.add_head(name, data.channels, data.task.kind, like=copied, copy=copied is not None, branch=branch)
-
-    def _scores(self, cl: densecl.Learner, index: int) -> list[Score]:
-        return [score(cl, each.task.name, each.val, self.recipe.batch) for each in self.tasks[: index + 1]]
+        copied, branch = data.task.copy, self.method.branch
+        if data.head not in cl.heads:
+            cl.add_head(data.head, data.channels, data.task.kind, like=copied, copy=copied is not None, branch=branch)
+        elif data.channels > ended.channels:
+            cl.add_classes(data.head, data.channels - ended.channels)
 
     def _save_progress(self, cl: densecl.Learner, optimizer: Optimizer, done: int, outcome: Outcome) -> None:
         state = {"learner": cl.state_dict(), "optimizer": optimizer.state_dict(), "done": done}
@@ -176,7 +198,7 @@ class Run:
             torch.save(state | {"outcome": msgspec.json.encode(outcome).decode()}, file)
 
     def _keep(self, cl: densecl.Learner) -> None:
-        found = [predict(cl, each.task.name, examples(each.val))[0].cpu().numpy() for each in self.tasks]
+        found = [predict(cl, each.head, examples(each.val))[0].cpu().numpy() for each in self.tasks]
         np.savez_compressed(self.folder / "predictions.npz", *found)
         if len(self.tasks) > 1:
             cl.save(self.checkpoint)

@@ -5,6 +5,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from .results import Entry, Results, TaskFacts
+from .scoring import ALL, mean
+
+MOST_COLUMNS = 6
 
 
 @dataclass
@@ -22,8 +25,26 @@ def spread(values: Iterable[float | None], digits: int = 1) -> str:
     return f"{statistics.fmean(known):.{digits}f}" + (f" ± {statistics.stdev(known):.{digits}f}" if known[1:] else "")
 
 
+def summary(results: Results, architecture: str) -> Table:
+    finished = [entry.outcome.scores[-1] for entry in results.runs if not entry.outcome.diverged]
+    incremental = finished and ALL in finished[0][0].measures
+    return old_new_all(results, architecture) if incremental else before_and_after(results, architecture)
+
+
+def old_new_all(results: Results, architecture: str) -> Table:
+    """The last mIoU over the first task's classes with the background, over the later ones, and over all."""
+    rows = []
+    for label, entries in results.groups(architecture).items():
+        finals = [entry.outcome.scores[-1] for entry in entries if not entry.outcome.diverged]
+        old = spread(final[0].value for final in finals)
+        new = spread(mean([iou for score in final[1:] for iou in score.class_iou]) for final in finals)
+        rows.append([label, f"{entries[0].learning_rate:.2g}", old, new, spread(f[0].measures[ALL] for f in finals)])
+    return Table("Old, new and all classes", ["method", "learning rate", "old mIoU", "new mIoU", "all mIoU"], rows)
+
+
 def before_and_after(results: Results, architecture: str) -> Table:
-    tasks, last = results.tasks, len(results.tasks) - 1
+    last, shown = len(results.tasks) - 1, some_tasks(len(results.tasks))
+    tasks = [results.tasks[index] for index in shown]
     header = ["method", "learning rate", f"{tasks[0].name} before", *map(_heading, tasks), "kept %", "learned %"]
     rows = []
     for label, entries in results.groups(architecture).items():
@@ -33,7 +54,7 @@ def before_and_after(results: Results, architecture: str) -> Table:
                 f"{label} ({failed} of {len(entries)} diverged)" if failed else label,
                 f"{entries[0].learning_rate:.2g}",
                 _scores(results, entries, 0, 0),
-                *(_scores(results, entries, last, task) for task in range(len(tasks))),
+                *(_scores(results, entries, last, task) for task in shown),
                 *_summaries(entries, ["kept", "learned"]),
             ]
         )
@@ -61,7 +82,8 @@ def task_by_task(results: Results, architecture: str) -> Table:
 
 def by_class(results: Results, architecture: str) -> list[Table]:
     groups, tables = results.groups(architecture), []
-    for index, task in enumerate(results.tasks):
+    for index in some_tasks(len(results.tasks)):
+        task = results.tasks[index]
         columns = {} if index else {"before": (next(iter(groups.values())), 0)}
         columns |= {label: (entries, len(results.tasks) - 1) for label, entries in groups.items()}
         rows = [
@@ -70,6 +92,11 @@ def by_class(results: Results, architecture: str) -> list[Table]:
         ]
         tables += [Table(f"IoU by class: {task.name}", ["class", *columns], rows)] if rows else []
     return tables
+
+
+def some_tasks(count: int) -> list[int]:
+    """All tasks or, of many, the first, middle and last."""
+    return list(range(count)) if count <= MOST_COLUMNS else [0, count // 2, count - 1]
 
 
 def _heading(task: TaskFacts) -> str:

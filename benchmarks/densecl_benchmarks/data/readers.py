@@ -1,7 +1,8 @@
 """One reader for each layout on disk. A reader lists a split, and says how to decode each of its examples."""
 
 import functools
-from collections.abc import Callable
+import random
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -18,15 +19,17 @@ from .pictures import VOID, class_ids, lined_up, metres, opened, packed, photo
 
 Pairs = list[tuple[Path, Path]]
 Decoded = tuple[Image.Image, np.ndarray]
+SCALES, SMALLEST_SCALE = {"train": 15, "val": 5}, 0.6
 
 
 @dataclass(frozen=True)
 class Split:
-    """`files` are all that the examples are read from."""
+    """`files` are all that the examples are read from. `stems` are the examples' file names, where each has a file."""
 
     classes: list[str]
     files: list[Path]
     examples: list[Callable[[], Decoded]]
+    stems: Sequence[str] = ()
 
 
 def masks(folder: Path, task: Task, split: str) -> Split:
@@ -55,7 +58,24 @@ def classes(folder: Path, task: Task, split: str) -> Split:
         if (label := name.partition("/")[0]) not in names:
             raise DenseCLError(f"{path} is not in a folder named like one of the classes in {folder / 'train'}.")
         labelled.append((path, names.index(label)))
-    return Split(names, [path for path, _ in labelled], [functools.partial(decode, *each) for each in labelled])
+    files = [path for path, _ in labelled]
+    return Split(names, files, [functools.partial(decode, *each) for each in labelled], [path.stem for path in files])
+
+
+def views(folder: Path, task: Task, split: str) -> Split:
+    """CLASS/DEGREES.png, one object a class. The splits show the same views at different random scales."""
+
+    def decode(path: Path, label: int, number: int) -> Decoded:
+        image = photo(ImageOps.exif_transpose(opened(path)), path)
+        scale = random.Random(f"{split} {label} {path.stem} {number}").uniform(SMALLEST_SCALE, 1)
+        border = [round(side * (1 / scale - 1) / 2) for side in image.size]
+        return ImageOps.expand(image, (border[0], border[1])), np.array(label, np.int16)
+
+    found = [(name.partition("/")[0], path) for name, path in by_name(folder).items() if "/" in name]
+    names = list(dict.fromkeys(label for label, _ in found))
+    examples = [(path, names.index(label), number) for label, path in found for number in range(SCALES[split])]
+    decoders: list[Callable[[], Decoded]] = [functools.partial(decode, *each) for each in examples]
+    return Split(names, [path for _, path in found], decoders, [path.stem for path, _, _ in examples])
 
 
 def voc(folder: Path, task: Task, split: str) -> Split:
@@ -116,7 +136,7 @@ def nyuv2(folder: Path, task: Task, split: str) -> Split:
     return Split([], [frames, splits], [functools.partial(decode, int(number) - 1) for number in numbers])
 
 
-READERS = {each.__name__: each for each in (masks, depth, classes, voc, context, cityscapes, ade20k, nyuv2)}
+READERS = {each.__name__: each for each in (masks, depth, classes, views, voc, context, cityscapes, ade20k, nyuv2)}
 
 
 def _plain_pairs(folder: Path, targets: str, split: str) -> Pairs:
@@ -134,4 +154,5 @@ def _dense(pairs: Pairs, names: list[str], convert: Callable[[Image.Image, Path]
         image, target = lined_up(image_path, target_path, task.exif)
         return image, convert(target, target_path)
 
-    return Split(names, [path for pair in pairs for path in pair], [functools.partial(decode, *pair) for pair in pairs])
+    files = [path for pair in pairs for path in pair]
+    return Split(names, files, [functools.partial(decode, *pair) for pair in pairs], [path.stem for path in files[::2]])

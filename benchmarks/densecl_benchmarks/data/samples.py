@@ -1,9 +1,11 @@
 """A task's examples, ready to be cut into batches."""
 
 import dataclasses
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
@@ -55,54 +57,94 @@ class Samples:
         images = torch.from_numpy(self.images[self.rows]).to(device).permute(0, 3, 1, 2).contiguous().float()
         return images.sub_(MEAN.to(device)).div_(STD.to(device)), torch.from_numpy(self.labels()).to(device)
 
+    def showing(self, wanted: np.ndarray) -> np.ndarray:
+        """For each sample, whether its target holds an id that is True in `wanted`."""
+        return np.array([wanted[self.targets[row]].any() for row in self.rows], bool)
+
     def batches(self, size: int) -> Iterator["Samples"]:
         return (self[start : start + size] for start in range(0, len(self), size))
 
 
 @dataclass(frozen=True)
 class TaskData:
-    """`fingerprint` changes with the files and with the way they are read."""
+    """A task, as it meets its head.
+
+    Attributes:
+        classes: The head's, once it has learned every task. `own` are the places of this task's.
+        channels: The head's, once it has learned this task.
+        fingerprint: Changes with the files and with the way they are read.
+        stored: The classes by their id in the arrays.
+        whole_val: With the images that show none of the task's classes.
+        complete: In a class-incremental scenario, the `lookup` that labels the classes of all tasks.
+    """
 
     task: Task
+    head: str
     classes: list[str]
+    own: tuple[int, ...]
+    channels: int
     train: Samples
     val: Samples
     fingerprint: str
+    stored: list[str]
+    whole_val: Samples
+    complete: np.ndarray | None = None
 
     @property
-    def channels(self) -> int:
-        return len(self.classes) or 1
+    def has_background(self) -> bool:
+        return bool(self.task.keep) and self.task.kind == "segmentation"
 
 
-def load(task: Task, root: Path, recipe: Recipe, cache: Path, *, holdout: bool = False) -> TaskData:
-    """Read and check every file of a task. With `holdout`, a fifth of the training split stands in for val."""
+class _Read(NamedTuple):
+    classes: list[str]
+    samples: Samples
+    key: str
+    angles: np.ndarray
+
+
+def load(
+    task: Task, root: Path, recipe: Recipe, cache: Path, *, holdout: bool = False, memo: dict[Any, Any] | None = None
+) -> TaskData:
+    """Read and check every file of a task. With `holdout`, a fifth of the training split stands in for val.
+
+    Tasks that are given the same `memo` read their common files once.
+    """
     height, width = recipe.size
     uncropped = round(height / recipe.crop), round(width / recipe.crop)
-    names, train, train_key = _split(task, root, "train", uncropped, cache)
-    _, val, val_key = _split(task, root, "train" if holdout else "val", recipe.size, cache)
+    memo = {} if memo is None else memo
+    reading = msgspec.structs.replace(task, name="", steps=1, epochs=None, keep=(), part=(1, 1), copy=None, angles=())
+    wanted = [(reading, "train", uncropped), (reading, "train" if holdout else "val", recipe.size)]
+    for key in wanted:
+        if key not in memo:
+            memo[key] = _split(root, cache, task.name, *key)
+    splits: list[_Read] = [memo[key] for key in wanted]
+    train, val = (each.samples[np.isin(each.angles, task.angles)] if task.angles else each.samples for each in splits)
     if holdout:  # in ten runs, since neighbouring files are often frames of one video
-        aside = np.arange(len(train)) * min(10 * HELD_OUT, len(train)) // len(train) % HELD_OUT == 0
+        aside = np.arange(len(train)) * min(10 * HELD_OUT, len(train)) // max(1, len(train)) % HELD_OUT == 0
         train, val = train[~aside], val[aside]
-    train = train[task.part[0] - 1 :: task.part[1]]
+    train, whole_val, names = train[task.part[0] - 1 :: task.part[1]], val, splits[0].classes
     if task.kind != "regression":
         names, lookup = _classes(task, names)
         train, val = (_relabelled(each, lookup, task) for each in (train, val))
     _check(task, train, val)
-    return TaskData(task, names, train, val, fingerprint(train_key, val_key, holdout, task.keep, task.part))
+    identity = fingerprint(splits[0].key, splits[1].key, holdout, task.keep, task.part, *task.angles)
+    own = tuple(range(len(names)))
+    return TaskData(task, task.name, names, own, len(names) or 1, train, val, identity, splits[0].classes, whole_val)
 
 
-def _split(task: Task, root: Path, name: str, size: Size, cache: Path) -> tuple[list[str], Samples, str]:
-    folder = root / task.folder
-    split = READERS[task.reader](folder, task, name)
+def _split(root: Path, cache: Path, label: str, reading: Task, name: str, size: Size) -> _Read:
+    folder = root / reading.folder
+    split = READERS[reading.reader](folder, reading, name)
     if not split.examples:
         raise DenseCLError(f"The {name} split in {folder} is empty.")
-    reading = msgspec.structs.replace(task, name="", steps=1, epochs=None, keep=(), part=(1, 1), copy=None)
     try:
         key = fingerprint(reading, name, size, split.classes, [(ascii(f.parent.name), stamp(f)) for f in split.files])
     except OSError as error:
         raise DenseCLError(f"Could not read {error.filename}: {error.strerror}.") from error
-    images, targets = decoded(split, size, cache / key, f"Reading {task.name} ({name})")
-    return split.classes, Samples(images, targets, np.arange(len(images))), key
+    images, targets = decoded(split, size, cache / key, f"Reading {label} ({name})")
+    endings = (re.search(r"\d{1,3}$", stem) for stem in split.stems or [""] * len(images))
+    angles = np.array([int(ending[0]) if ending else -1 for ending in endings])
+    return _Read(split.classes, Samples(images, targets, np.arange(len(images))), key, angles)
 
 
 def _classes(task: Task, names: list[str]) -> tuple[list[str], np.ndarray]:
@@ -125,7 +167,7 @@ def _relabelled(samples: Samples, lookup: np.ndarray, task: Task) -> Samples:
     if not task.keep:
         return samples
     wanted = np.append(lookup[:VOID] > (0 if task.kind == "segmentation" else VOID), False)
-    return samples[np.array([wanted[samples.targets[row]].any() for row in samples.rows], bool)]
+    return samples[samples.showing(wanted)]
 
 
 def _check(task: Task, train: Samples, val: Samples) -> None:

@@ -1,0 +1,45 @@
+"""Distillation of inner layers (as in Michieli and Zanuttigh's incremental segmentation)."""
+
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+import densecl
+
+
+class Features(densecl.Regularizer):
+    """Keeps inner maps close to the teacher's: the mean over maps and images of ‖student − teacher‖² / ‖teacher‖².
+
+    Args:
+        layers: Paths in the model. Left out, they are its largest parts outside the heads.
+    """
+
+    needs_teacher = needs_features = True
+
+    def __init__(self, strength: float = 10.0, layers: str | Sequence[str] = ()) -> None:
+        super().__init__(strength)
+        self.layers = (layers,) if isinstance(layers, str) else tuple(layers)
+        self._named = bool(self.layers)
+
+    def pairs(self, forward: densecl.Forward) -> Iterator[tuple[Tensor, Tensor]]:
+        """The student's and the teacher's maps."""
+        for layer in self.layers:
+            found = list(zip(forward.student.maps(layer), forward.teacher.maps(layer), strict=False))
+            if self._named and not found:
+                raise densecl.DenseCLError(f"Layer {layer!r} gave no feature map in the last forward pass.")
+            yield from found
+
+    def embed(self, maps: Tensor) -> Tensor:
+        """One vector an image."""
+        return maps.reshape(len(maps), -1)
+
+    def penalty(self, forward: densecl.Forward) -> Tensor:
+        distances = []
+        for pair in self.pairs(forward):
+            ours, theirs = (self.embed(each.to(torch.promote_types(each.dtype, torch.float32))) for each in pair)
+            size = theirs.square().mean(1)
+            distances.append(((ours - theirs).square().mean(1) / torch.where(size > 0, size, 1)).mean())
+        if not distances:
+            raise densecl.DenseCLError("The model has no inner layer that gave a feature map. Name some in layers=.")
+        return self.strength * torch.stack(distances).mean()
