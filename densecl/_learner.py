@@ -64,6 +64,11 @@ class Learner(nn.Module):
     def heads(self) -> Mapping[str, HeadInfo]:
         return MappingProxyType(self._network.heads)
 
+    @property
+    def current(self) -> str:
+        """The name of the head that was last added or grown, or of the only one."""
+        return self._chosen(None, "loss").name
+
     def forward(self, *args: Any, **kwargs: Any) -> dict[str, Tensor]:
         """Every head's output by name; dense ones at the input's height and width."""
         self._begin_step()
@@ -208,7 +213,7 @@ class Learner(nn.Module):
         targets = targets if seen is inputs else {}
         if batch is not None:
             inputs, target = next(Batches([batch], network.model, unpack, self._current).read())
-            targets = {} if target is None else {self._chosen(None, "loss").name: target}
+            targets = {} if target is None else {self.current: target}
         if inputs is None:
             raise DenseCLError("There has been no training pass to report on. Pass a batch: cl.report(batch).")
         return _report.make(network, self.regularizers, self._teacher, inputs, targets, self._shares())

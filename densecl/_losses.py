@@ -35,7 +35,7 @@ def old_scores(head: HeadInfo, scores: Tensor, channels: int | None) -> Tensor:
     old, new = scores[:, :channels], scores[:, channels:]
     if head.background is None:
         return old
-    either = torch.logaddexp(old[:, head.background], new.logsumexp(1))
+    either = torch.logaddexp(widened(old[:, head.background]), widened(new).logsumexp(1))
     return old.to(either.dtype).select_scatter(either, 1, head.background)
 
 

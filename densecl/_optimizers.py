@@ -66,8 +66,8 @@ class Optimizers(Observer):
     def check(self) -> None:
         """Raise if a training step would silently do less than the user expects."""
         self._count_step()
-        if (stepwise := self._stepwise()) and self._attached() is None:
-            raise DenseCLError(f"{stepwise[0]!r} works inside the optimizer's step. Call cl.attach(optimizer).")
+        if self._attached is _nothing:
+            self._refuse_unattached()
         passed_over, self._passed_over = self._passed_over, {}
         optimizers = [*self._stepped, *filter(None, [self._attached()])] if passed_over else []
         updated = set().union(*map(parameter_ids, optimizers))
@@ -86,7 +86,13 @@ class Optimizers(Observer):
             if parameter.requires_grad and parameter.grad is not None and id(parameter) not in owned:
                 self._passed_over[parameter] = head  # judged at the next pass: another optimizer may yet step
         self._count_step()
-        if optimizer is self._attached() and self._stepwise():
+        attached = self._attached()
+        # Another optimizer may have the other parameters, and a wrapper shares the attached one's groups.
+        if attached is None or (
+            attached.param_groups is not optimizer.param_groups and owned & parameter_ids(attached)
+        ):
+            self._refuse_unattached()
+        if optimizer is attached and self._stepwise():
             self._skipped = not _unscale(optimizer)
             if not self._skipped:
                 pulls_in_step(optimizer)  # before any method changes the gradients
@@ -101,6 +107,10 @@ class Optimizers(Observer):
 
     def _stepwise(self) -> list[str]:
         return self._methods.implementing("before_step") + self._methods.implementing("after_step")
+
+    def _refuse_unattached(self) -> None:
+        if stepwise := self._stepwise():
+            raise DenseCLError(f"{stepwise[0]!r} works inside the optimizer's step. Call cl.attach(optimizer).")
 
     def _count_step(self) -> None:
         version = self._network.recorder.table.version()

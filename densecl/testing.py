@@ -26,7 +26,7 @@ def batches(kind: str, seed: int, labels: Iterable[int] = range(CLASSES)) -> lis
     random, choices = torch.Generator().manual_seed(seed), torch.tensor(list(labels))
     images = torch.randn(8, 3, 8, 6, generator=random)
     targets = choices[(images.mean((2, 3)) if kind == "classification" else images).argmax(1) % len(choices)]
-    targets = images[:, :1] + 3 if kind == "regression" else targets
+    targets = 4 * images[:, :1] if kind == "regression" else targets
     return list(zip(images.split(4), targets.split(4), strict=True))
 
 

@@ -7,7 +7,7 @@ from PIL import Image
 from typer.testing import CliRunner
 
 from densecl_benchmarks.cli import app
-from densecl_benchmarks.speed import avalanche_peer
+from densecl_benchmarks.speed import SUITES, avalanche_peer
 
 
 def run(*arguments, status=0):
@@ -31,12 +31,13 @@ def test_demo_keeps_what_fine_tuning_forgets(tmp_path):
 
 
 def test_speed_checks_its_peers_and_saves_every_suite(tmp_path):
-    output = run("speed", "--small", "--no-compile", "--rounds=1", "--model=pspnet", "--out", tmp_path / "speed.json")
+    output = run("speed", "--small", "--no-compile", "--rounds=1", "--model=unet", "--out", tmp_path / "speed.json")
     comparisons = json.loads((tmp_path / "speed.json").read_text())["comparisons"]
-    assert {each["suite"] for each in comparisons} == {"penalty", "distillation", "step", "fisher"}
+    assert {each["suite"] for each in comparisons} == set(SUITES)
     for each in comparisons:
         assert all(name in output for name in each["ratios"])
-        assert ("Avalanche" in each["results"]) == (avalanche_peer.INSTALLED and each["suite"] != "distillation")
+        has_peer = each["suite"] in ("penalty", "step", "fisher", "bookkeeping")
+        assert ("Avalanche" in each["results"]) == (avalanche_peer.INSTALLED and has_peer)
 
 
 def test_mistakes_end_at_once_and_without_a_traceback(tmp_path):

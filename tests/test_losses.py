@@ -87,7 +87,7 @@ def test_a_grown_head_with_a_background_gets_background_aware_terms():
     labelled = torch.where(y == 1, p[:, :3].sum(1), p.gather(1, y[:, None])[:, 0])
     merged = torch.stack([p[:, 0], p[:, 1] + p[:, 3:].sum(1), p[:, 2]], 1)
     distilled = (teacher * (teacher / merged).log()).sum(1)
-    assert cl.loss(y).item() == pytest.approx((distilled[y == 1].mean() - labelled.log().mean()).item(), rel=1e-5)
+    assert cl.loss(y).item() == pytest.approx(((distilled * (y == 1)).mean() - labelled.log().mean()).item(), rel=1e-5)
     with pytest.raises(DenseCLError, match=r"cl\.loss"):
         cl.penalty()
     assert cl.penalty(allow_background_shift=True).item() == pytest.approx(distilled.mean().item(), rel=1e-5)

@@ -1,60 +1,155 @@
-"""DistributedDataParallel and torch.compile."""
+"""Every regularizer under mixed precision, accumulation, clipping, checkpointing and torch.compile."""
+
+import functools
 
 import pytest
 import torch
-import torch.distributed as dist
-from torch.nn.parallel import DistributedDataParallel
 
 import densecl
-from tiny import HEADS, Net, consolidated, disturb, images, masks, weights
+from life import Model, Plain, assert_same, outcome
+from tiny import HEADS, Net, assert_same_state, consolidated, disturb, images
+
+every_regularizer = pytest.mark.parametrize("name", densecl.regularizers())
 
 
-def problem():
-    torch.manual_seed(0)
-    cl = consolidated()
-    cl.add_head("new", 3)
-    return cl, images(), masks()
+@functools.cache
+def plain(name):
+    return outcome(Plain().live(name))
 
 
-def fit(cl, module, x, y):
-    optimizer = torch.optim.SGD(cl.parameters(), 0.05, momentum=0.9)
-    for _ in range(4):
+class Scaled(Plain):
+    """A fused optimizer unscales the gradients by itself."""
+
+    def __init__(self, fused):
+        self.fused, self.scaler = fused, torch.amp.GradScaler("cpu", 2.0**20)
+
+    def optimizer(self, cl):
+        return torch.optim.SGD(cl.parameters(), 0.03, momentum=0.5, fused=self.fused)
+
+    def step(self, cl, module, optimizer, x, y):
         module(x)
-        loss = cl.loss(y)
-        optimizer.zero_grad()
-        loss.backward()
+        self.scaler.scale(cl.loss(y)).backward()
+        self.scaler.step(optimizer)
+        self.scaler.update()
+
+
+class Accumulated(Plain):
+    def step(self, cl, module, optimizer, x, y):
+        for part, target in zip(x.chunk(2), y.chunk(2), strict=True):
+            module(part)
+            (cl.loss(target) / 2).backward()
         optimizer.step()
-    return weights(cl)
 
 
-def on_rank(rank, folder):
-    dist.init_process_group("gloo", f"file://{folder}/meeting", rank=rank, world_size=2)
-    for whole in (True, False):
-        cl, x, y = problem()
-        disturb(cl.added, rank)  # ranks often start a new head from different seeds
-        module = DistributedDataParallel(cl if whole else cl.model)
-        torch.save(fit(cl, module, x.chunk(2)[rank], y.chunk(2)[rank]), folder / f"{rank}-{whole}.pt")
-    dist.destroy_process_group()
+class Checkpointed(Plain):
+    def before_wrap(self, model):
+        model.reentrant = False
+        return model
 
 
-def test_ddp_around_the_learner_or_the_model_matches_one_process(tmp_path, monkeypatch):
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo0" if torch.backends.mps.is_built() else "lo")
-    torch.multiprocessing.spawn(on_rank, (tmp_path,), nprocs=2)
-    cl, x, y = problem()
-    wanted = fit(cl, cl, x, y)
-    results = list(tmp_path.glob("*.pt"))
-    assert len(results) == 4
-    for path in results:
-        torch.testing.assert_close(torch.load(path), wanted, rtol=0, atol=1e-5)
+class Compiled(Plain):
+    def __init__(self, what):
+        self.what = what
+
+    def before_wrap(self, model):
+        return torch.compile(model, backend="eager") if self.what == "before wrap" else model
+
+    def prepare(self, cl):
+        return cl if self.what == "before wrap" else torch.compile(getattr(cl, self.what, cl), backend="aot_eager")
 
 
-@pytest.mark.parametrize("whole", [True, False])
-def test_compiling_after_wrap_gives_the_same_weights(whole):
-    torch.compiler.reset()
-    cl, x, y = problem()
-    found = fit(cl, torch.compile(cl if whole else cl.model, backend="aot_eager"), x, y)
-    cl, x, y = problem()
-    torch.testing.assert_close(found, fit(cl, cl, x, y), rtol=0, atol=1e-5)
+@every_regularizer
+@pytest.mark.parametrize("fused", [False, True])
+def test_loss_scaling(name, fused):
+    assert_same(outcome(Scaled(fused).live(name)), plain(name))
+
+
+@every_regularizer
+@pytest.mark.parametrize("fused", [False, True])
+def test_a_skipped_step_changes_nothing(name, fused):
+    stack, cl = Scaled(fused), Plain().live(name)
+    optimizer, before = stack.optimizer(cl), outcome(cl)
+    cl.attach(optimizer)
+    optimizer.zero_grad()
+    cl(images(4, 8, 6))
+    stack.scaler.scale(cl.loss(torch.zeros(4, 8, 6)) * torch.inf).backward()
+    stack.scaler.step(optimizer)
+    assert_same(outcome(cl), before, 0)
+    assert all(tensor.isfinite().all() for key, tensor in cl.state_dict().items() if "memory" not in key)
+
+
+@every_regularizer
+def test_accumulation(name):
+    # These take a statistic of each part: the old depths' spread, the entropies so far, the memory so far.
+    tolerance = 0.2 if name in ("distill", "mib", "plop", "gss") else 1e-4
+    assert_same(outcome(Accumulated().live(name)), plain(name), tolerance)
+
+
+@every_regularizer
+def test_clipping_by_half_is_a_halved_loss(name):
+    class Halved(Plain):
+        def __init__(self, clips):
+            self.clips = clips
+
+        def step(self, cl, module, optimizer, x, y):
+            module(x)
+            (cl.loss(y) * (1 if self.clips else 0.5)).backward()
+            if self.clips:
+                length = torch.nn.utils.get_total_norm([each.grad for each in cl.parameters() if each.grad is not None])
+                torch.nn.utils.clip_grad_norm_(cl.parameters(), length / 2)
+            optimizer.step()
+
+    assert_same(outcome(Halved(True).live(name)), outcome(Halved(False).live(name)), 1e-3)
+
+
+@every_regularizer
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_autocast(name, dtype):
+    class Autocast(Scaled):
+        def step(self, cl, module, optimizer, x, y):
+            with torch.autocast("cpu", dtype):
+                module(x)
+                loss = cl.loss(y)
+            assert {term.dtype for term in [loss, *cl.terms.values()]} == {torch.float32}
+            (1024 * loss).backward()
+            torch._foreach_div_([each.grad for each in cl.parameters() if each.grad is not None], 1024)
+            optimizer.step()
+
+    found, wanted = outcome(Autocast(False).live(name)), plain(name)
+    weights = [key for key in wanted if ":" not in key]
+    error = torch.cat([(found[key] - wanted[key]).flatten() for key in weights]).norm()
+    assert error < 0.1 * torch.cat([wanted[key].flatten() for key in weights]).norm()
+
+
+@every_regularizer
+def test_activation_checkpointing(name):
+    assert_same(outcome(Checkpointed().live(name)), plain(name))
+
+
+@pytest.mark.filterwarnings("ignore:None of the inputs")
+@pytest.mark.parametrize("name", ["ewc", "mas", "gem", "gss", "features"])
+def test_a_reentrant_checkpoint_is_refused_where_it_would_hide_gradients(name, monkeypatch):
+    monkeypatch.setattr(Model, "reentrant", True)
+    with pytest.raises(densecl.DenseCLError, match="use_reentrant=False"):
+        Plain().live(name)
+
+
+@pytest.mark.parametrize("name", ["l2", "si", "rwalk", "replay", "distill"])
+def test_a_reentrant_checkpoint_works_for_the_others(name, monkeypatch):
+    wanted = plain(name)
+    monkeypatch.setattr(Model, "reentrant", True)
+    assert_same(outcome(Plain().live(name)), wanted)
+
+
+@every_regularizer
+def test_compiling_before_wrap(name):
+    assert_same(outcome(Compiled("before wrap").live(name)), plain(name))
+
+
+@pytest.mark.parametrize("what", ["learner", "model"])
+def test_compiling_after_wrap(what):
+    names = ("distill", "ewc", "si", "replay", "agem", "features")
+    assert_same(outcome(Compiled(what).live(names)), plain(names))
 
 
 def test_a_model_that_was_compiled_and_run_before_sees_each_change():
@@ -71,3 +166,11 @@ def test_a_model_that_was_compiled_and_run_before_sees_each_change():
             losses.append(cl.loss(torch.zeros(4, 6, 5)))
         torch.testing.assert_close(*losses)
     assert model.body[1].num_batches_tracked == 2
+
+
+@pytest.mark.parametrize("prefix", ["module.", "_orig_mod.", "module._orig_mod."])
+def test_a_wrapped_learners_state_loads(prefix):
+    cl, fresh = consolidated(), densecl.wrap(Net(), HEADS)
+    cl.add_head("new", 2)
+    fresh.load_state_dict(cl.state_dict(prefix=prefix))
+    assert_same_state(fresh.state_dict(), cl.state_dict())

@@ -153,7 +153,8 @@ def render(
 @app.command(cls=_Lists)
 def speed(
     only: Annotated[
-        list[str] | None, typer.Option(help="penalty, distillation, step or fisher. Repeatable. Default: all.")
+        list[str] | None,
+        typer.Option(help="penalty, distillation, step, fisher, bookkeeping, methods, stacks or scale. Default: all."),
     ] = None,
     model: Annotated[
         list[str] | None, typer.Option(help="unet, deeplab, pspnet or fcn8s. Repeatable. Default: all.")

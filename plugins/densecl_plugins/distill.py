@@ -8,52 +8,74 @@ from torch import Tensor
 
 import densecl
 
+BESIDE_A_BRANCH = 0.05
+
 
 class Distill(densecl.Regularizer):
     """Keeps each old head's output on the new images close to the consolidated network's.
 
     Args:
+        strength: Left out, it is 1, or 0.05 while a side branch learns. The shared layers then hardly move, and
+            with Adam the term's own noise would be what moves them most.
         temperature: Softens both distributions. The term is temperature² · KL(teacher ‖ student).
         regression: With d the difference over the spread of the teacher's output, "l2" is d²/2 and "l1" is |d|.
         reduction: The "mean" over pixels, or each image's "sum" over the input's pixels.
     """
 
     needs_teacher = True
+    _strength: float | None = None
 
     def __init__(
         self,
-        strength: float = 1.0,
+        strength: float | None = None,
         temperature: float = 1.0,
         regression: Literal["l1", "l2"] = "l2",
         reduction: Literal["mean", "sum"] = "mean",
     ) -> None:
-        super().__init__(strength)
+        if strength is not None:
+            super().__init__(strength)
         densecl.check_number("temperature", temperature, 1e-3)
         densecl.check_choice("regression", regression, ("l1", "l2"))
         densecl.check_choice("reduction", reduction, ("mean", "sum"))
         self.temperature, self.regression, self.reduction = temperature, regression, reduction
+
+    @property
+    def strength(self) -> float:
+        if self._strength is not None:
+            return self._strength
+        heads = self.network.heads.values() if hasattr(self, "network") else ()
+        return BESIDE_A_BRANCH if any(head.branch and not head.consolidated for head in heads) else 1.0
+
+    @strength.setter
+    def strength(self, value: float) -> None:
+        self._strength = value
 
     def penalty(self, forward: densecl.Forward) -> Tensor:
         heads, student, teacher = forward.old_heads, forward.student, forward.teacher
         terms = []
         for head in heads:
             ours, theirs = student.scores[head.name], teacher.scores[head.name][:, : head.grown_from]
-            term = self._distance(forward, head, densecl.old_scores(head, ours, head.grown_from), theirs)
+            ours, counted = densecl.old_scores(head, ours, head.grown_from), self.counted(forward, head)
+            valid = teacher.valid.get(head.name)
+            if counted is None:
+                term = self._distance(forward, head, ours, theirs, valid)
+            else:  # the other pixels count as zeros, so the mean does not depend on how a batch is split
+                valid = counted if valid is None else counted & valid.to(counted)
+                term = self._distance(forward, head, ours, theirs, valid) * counted.float().mean()
             summed = self.reduction == "sum" and ours.ndim > 2
             terms.append(term * math.prod(forward.inputs.shape[2:]) if summed else term)
         return self.strength * torch.stack(terms).sum()
 
     def counted(self, forward: densecl.Forward, head: densecl.HeadInfo) -> Tensor | None:
-        """The pixels to distil. Where the labels show a new class, the teacher is known to be wrong."""
-        valid = forward.teacher.valid.get(head.name)
+        """The pixels to distil, or None for all. Where the labels show a new class, the teacher is wrong."""
         if not head.background_shifted or head.name not in forward.targets:
-            return valid
+            return None
         labels = densecl.class_labels(head, forward.student.scores[head.name], forward.targets[head.name])
-        unchanged = labels < (head.grown_from or 0)
-        return unchanged if valid is None else unchanged & valid.to(unchanged)
+        return labels < (head.grown_from or 0)
 
-    def _distance(self, forward: densecl.Forward, head: densecl.HeadInfo, student: Tensor, teacher: Tensor) -> Tensor:
-        valid = self.counted(forward, head)
+    def _distance(
+        self, forward: densecl.Forward, head: densecl.HeadInfo, student: Tensor, teacher: Tensor, valid: Tensor | None
+    ) -> Tensor:
         if head.kind != "regression":
             multilabel = head.kind == "multilabel"
             return densecl.kl_divergence(

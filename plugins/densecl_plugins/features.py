@@ -17,7 +17,7 @@ class Features(densecl.Regularizer):
 
     needs_teacher = needs_features = True
 
-    def __init__(self, strength: float = 10.0, layers: str | Sequence[str] = ()) -> None:
+    def __init__(self, strength: float = 1.0, layers: str | Sequence[str] = ()) -> None:
         super().__init__(strength)
         self.layers = (layers,) if isinstance(layers, str) else tuple(layers)
         self._named = bool(self.layers)

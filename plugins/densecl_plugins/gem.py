@@ -1,6 +1,7 @@
 """Gradient episodic memory (Lopez-Paz and Ranzato)."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -41,15 +42,17 @@ class GEM(densecl.Regularizer):
         weights = {name: each for name, each in self.network.parameters.items() if each.requires_grad and each in owned}
         old = [self.memory.gradient(self.network, examples, weights) for examples in self.batches() if examples]
         new = {name: weight.grad for name, weight in weights.items() if weight.grad is not None}
+        # At every step, and not only when g is turned: a fused optimizer needs the same gradients each time.
+        for name in {name for gradient in old for name in gradient} - new.keys():
+            weights[name].grad = torch.zeros_like(weights[name])
         agreement = densecl.inner_products(old, [new])[:, 0].numpy()
         if not (agreement < 0).any():
             return
         factors = multipliers(densecl.inner_products(old, old).numpy(), agreement, self.margin)
         for factor, gradient in zip(factors.tolist(), old, strict=True):
             if factor and gradient:
-                for name in gradient.keys() - new.keys():
-                    new[name] = weights[name].grad = torch.zeros_like(weights[name])
-                torch._foreach_add_([new[name] for name in gradient], list(gradient.values()), alpha=factor)
+                turned: list[Any] = [weights[name].grad for name in gradient]
+                torch._foreach_add_(turned, list(gradient.values()), alpha=factor)
 
 
 def multipliers(gram: np.ndarray, agreement: np.ndarray, margin: float) -> np.ndarray:

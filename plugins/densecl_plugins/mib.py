@@ -18,11 +18,8 @@ class MiB(Distill):
     plain distillation.
     """
 
-    def __init__(self, strength: float = 1.0, **options: Any) -> None:
-        super().__init__(strength, **options)
-
     def counted(self, forward: densecl.Forward, head: densecl.HeadInfo) -> Tensor | None:
-        return forward.teacher.valid.get(head.name)  # whatever the labels say
+        return None  # whatever the labels say
 
     def head_grown(self, head: densecl.HeadInfo, module: nn.Module, old_channels: int) -> None:
         share_background(head, module, old_channels)

@@ -25,7 +25,7 @@ class PLOP(Features):
     class's median over the task so far. The others are left out, and each image weighs as much as the share kept.
     """
 
-    def __init__(self, strength: float = 10.0, **options: Any) -> None:
+    def __init__(self, strength: float = 1.0, **options: Any) -> None:
         super().__init__(strength, **options)
         self.entropies: dict[str, Tensor] = {}  # for each head, a histogram for each old class
 
@@ -45,7 +45,8 @@ class PLOP(Features):
         if maps.ndim != 4:  # tokens and vectors have no rows and columns
             return super().embed(maps)
         rows, columns = (_bands(size, maps) for size in maps.shape[2:])
-        return torch.cat([(maps @ columns.T).flatten(1), (rows @ maps).flatten(1)], 1)
+        with torch.autocast(maps.device.type, enabled=False):
+            return torch.cat([(maps @ columns.T).flatten(1), (rows @ maps).flatten(1)], 1)
 
     def supervised_loss(self, forward: densecl.Forward, head: densecl.HeadInfo, target: Tensor) -> Tensor | None:
         if head.grown_from is None or head.background is None:

@@ -8,11 +8,14 @@ from rich.console import Console
 
 import densecl
 
-from . import avalanche_peer, distillation, fisher, penalty, report, step
+from . import avalanche_peer, bookkeeping, distillation, fisher, methods, penalty, report, scale, stacks, step
 from .models import MODELS
 from .timing import Comparison, Settings
 
-SUITES = {"penalty": penalty, "distillation": distillation, "step": step, "fisher": fisher}
+SUITES = {
+    suite.__name__.rpartition(".")[2]: suite
+    for suite in (penalty, distillation, step, fisher, bookkeeping, methods, stacks, scale)
+}
 
 
 def run(

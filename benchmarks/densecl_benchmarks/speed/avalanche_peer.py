@@ -1,7 +1,8 @@
-"""Avalanche's own EWC and LwF code, given just the parts of a strategy that it reads."""
+"""Avalanche's own plugins, given just the parts of a strategy that it reads."""
 
 import copy
 import importlib.util
+import itertools
 import warnings
 from collections.abc import Callable
 from types import SimpleNamespace
@@ -16,7 +17,7 @@ INSTALLED = importlib.util.find_spec("avalanche") is not None
 
 def _training() -> Any:
     with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # about solvers that EWC and LwF do not use
+        warnings.simplefilter("ignore")  # about solvers that these plugins do not use
         import avalanche.training.plugins
         import avalanche.training.utils
     return avalanche.training
@@ -63,3 +64,42 @@ def lwf(model: nn.Module, classes: int, strength: float) -> Callable[[Tensor, Te
         return loss
 
     return term
+
+
+def stepper(method: str, model: nn.Module, optimizer: Any, batch: Any, old: list[Any]) -> Callable[[], None]:
+    """One training step through the callbacks of SI, MAS, GEM or A-GEM, after a task for each batch in `old`."""
+    plugins, criterion = _training().plugins, nn.CrossEntropyLoss()
+    plugin = {
+        "si": lambda: plugins.SynapticIntelligencePlugin(1.0),
+        "mas": lambda: plugins.MASPlugin(1.0),
+        "gem": lambda: plugins.GEMPlugin(len(batch[0]), 0.5),
+        "agem": lambda: plugins.AGEMPlugin(len(batch[0]), len(batch[0])),
+    }[method]()
+    clock, tasks = SimpleNamespace(train_exp_counter=0), torch.zeros(len(batch[0]), dtype=torch.long)
+    strategy = SimpleNamespace(model=model, optimizer=optimizer, device=batch[0].device, clock=clock)
+    strategy._criterion, strategy.train_mb_size = criterion, len(batch[0])
+
+    def step() -> None:
+        plugin.before_training_iteration(strategy)
+        optimizer.zero_grad()
+        strategy.loss = criterion(model(batch[0]), batch[1])
+        plugin.before_backward(strategy)
+        strategy.loss.backward()
+        plugin.after_backward(strategy)
+        optimizer.step()
+        plugin.after_training_iteration(strategy)
+
+    for images, labels in old:
+        plugin.before_training_exp(strategy)
+        step()
+        strategy.experience = SimpleNamespace(dataset=TensorDataset(images, labels, tasks))
+        if method == "agem":  # a ready batch, in place of its loader
+            plugin.buffers, plugin.buffer_dliter = (
+                [strategy.experience.dataset],
+                itertools.repeat((images, labels, tasks)),
+            )
+        else:
+            plugin.after_training_exp(strategy)
+        clock.train_exp_counter += 1
+    plugin.before_training_exp(strategy)
+    return step

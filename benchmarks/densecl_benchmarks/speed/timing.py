@@ -54,20 +54,25 @@ class Comparison:
             self.ratios[f"extra peak memory, {over} / {under}"] = top / bottom
 
 
-def race(suite: str, case: str, contenders: Mapping[str, Contender], settings: Settings) -> Comparison:
-    """Run every contender once a round, so that a slow spell of the machine hits them all."""
+def race(
+    suite: str, case: str, contenders: Mapping[str, Contender], settings: Settings, *, quick: bool = False
+) -> Comparison:
+    """Run every contender once a round, so that a slow spell of the machine hits them all.
+
+    A `quick` race takes no more rounds than asked for, and does not measure memory.
+    """
     device = settings.device
     for contender in contenders.values():
         contender()  # compilation and caches are not timed
     times: dict[str, list[float]] = {name: [] for name in contenders}
-    deadline = time.perf_counter() + (0 if settings.small else LEAST_SECONDS)
+    deadline = time.perf_counter() + (0 if settings.small or quick else LEAST_SECONDS)
     for done in range(max(MOST_ROUNDS, settings.rounds)):
         if done >= settings.rounds and time.perf_counter() > deadline:
             break
         for name in reversed(times) if done % 2 else times:  # so that none always follows the same one
             times[name].append(_milliseconds(contenders[name], device))
     results = {
-        name: Result(min(taken), statistics.median(taken), _extra_peak(contenders[name], device))
+        name: Result(min(taken), statistics.median(taken), None if quick else _extra_peak(contenders[name], device))
         for name, taken in times.items()
     }
     return Comparison(suite, case, device.type, results)
@@ -104,10 +109,14 @@ def _extra_peak(contender: Contender, device: torch.device) -> float | None:
         Path("/proc/self/clear_refs").write_text("5")  # resets the high-water mark
     except OSError:
         return None
-    before = _resident_peak()
+    before = _status("VmHWM")
     contender()
-    return (_resident_peak() - before) / 1e6
+    return (_status("VmHWM") - before) / 1e6
 
 
-def _resident_peak() -> int:
-    return 1024 * int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0])
+def resident_mb() -> float | None:
+    return _status("VmRSS") / 1e6 if platform.system() == "Linux" else None
+
+
+def _status(field: str) -> int:
+    return 1024 * int(re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[0])

@@ -1,0 +1,148 @@
+"""Run by torchrun. Each rank first takes the plain loop alone, and then expects the same of every stack."""
+
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
+
+import densecl
+from densecl.testing import batches
+from life import Plain, assert_same, outcome
+
+NAMES = [*densecl.regularizers(), ("distill", "ewc"), ()]
+
+
+class Alone(Plain):
+    def __init__(self, unused, grows):
+        self.unused, self.grows = unused, grows
+
+
+class DDP(Plain):
+    ranks = 2
+
+    def __init__(self, around, unused):
+        self.around, self.unused, self.rank = around, unused, dist.get_rank()
+
+    def prepare(self, cl):
+        return DistributedDataParallel(cl if self.around == "learner" else cl.model, find_unused_parameters=self.unused)
+
+    def loader(self, data):
+        if self.around == "learner":  # every rank is given everything
+            return data
+        dataset = TensorDataset(*map(torch.cat, zip(*data, strict=True)))
+        return DataLoader(dataset, 3, sampler=DistributedSampler(dataset))
+
+
+class FSDP(DDP):
+    grows = False
+
+    def shard(self, model, root):
+        mesh = init_device_mesh("cpu", (2,))
+        for module in (model.stem, model.head, root):
+            fully_shard(module, mesh=mesh)
+        return root
+
+    def before_wrap(self, model):
+        return self.shard(model, model) if self.around == "model" else model
+
+    def prepare(self, cl):
+        return cl if self.around == "model" else self.shard(cl.model, cl)
+
+
+def same_as_alone(stack, name, wanted):
+    found = outcome(stack.live(name))
+    assert_same(found, wanted[name, stack.unused, stack.grows], 1e-3)
+    both = [None, None]
+    dist.all_gather_object(both, found)
+    assert_same(*both, 0)
+
+
+def sharded_state_saves_and_loads(folder):
+    names, stack = ("distill", "ewc", "si", "rwalk"), FSDP("model", False)
+    cl = stack.live(names)
+    for name in names[1:]:
+        for state in (cl.regularizers[name].importance, cl.regularizers[name].quadratic.anchor):
+            assert all(isinstance(each, DTensor) and each.placements[0].is_shard() for each in state.values())
+    cl.save(folder / "sharded.safetensors")
+    resumed, unsharded, data = stack.wrap(names), Plain().wrap(names), batches("segmentation", 4)
+    for each in (resumed, unsharded):
+        each.load(folder / "sharded.safetensors")
+    assert_same(outcome(unsharded), outcome(cl), 0)
+    for each in (cl, resumed):
+        stack.train(each, each, data)
+    assert_same(outcome(resumed), outcome(cl), 0)
+    x = data[0][0]
+    torch.testing.assert_close(cl.unwrap("depth")(x), cl.eval()(x)["depth"])
+    assert cl.report().drift and "MB" not in repr(cl)
+    with pytest.raises(densecl.DenseCLError, match="before fully_shard"):
+        cl.add_classes("old", 1)
+
+
+def refusals_and_evaluation():
+    for name in ("gem", "agem", "gss"):
+        with pytest.raises(densecl.DenseCLError, match=f"'{name}'.*FSDP"):
+            FSDP("model", False).live(name)
+    stack, data = DDP("model", False), batches("segmentation", 1)
+    cl = stack.wrap("ewc")
+    assert densecl.evaluate(cl, {"old": stack.loader(data)}) == densecl.evaluate(cl, {"old": data})
+    module = stack.prepare(cl)
+    cl.add_classes("old", 1)
+    with pytest.raises(densecl.DenseCLError, match="Apply it again"):
+        module(data[0][0])
+    cl.model.body[0].bias.data += dist.get_rank()
+    with pytest.raises(densecl.DenseCLError, match="different weights"):
+        cl.consolidate(data)
+
+
+def live_statistics_and_ddp_before_wrap():
+    class Before(DDP):
+        grows = False
+
+        def before_wrap(self, model):
+            return DistributedDataParallel(model)
+
+        def prepare(self, cl):
+            return cl
+
+        def train(self, cl, module, data):
+            super().train(cl.train(), module, data)
+
+    cl = Before("model", False).live(("replay", "ewc", "distill"))
+    both = [None, None]
+    dist.all_gather_object(
+        both, {name: each.float() for name, each in cl.state_dict().items() if "manifest" not in name}
+    )
+    assert_same(*both, 0)
+
+
+def main(folder):
+    settings = [(False, True), (True, True), (False, False), (True, False)]
+    wanted = {(name, *each): outcome(Alone(*each).live(name)) for name in NAMES for each in settings}
+    dist.init_process_group("gloo")
+    stacks = [DDP("learner", False), DDP("learner", True), DDP("model", False), DDP("model", True)]
+    stacks += [FSDP("model", True), FSDP("learner", False)]
+    failures = []
+    for stack in stacks:
+        for name in NAMES:
+            if type(stack) is DDP or name not in ("gem", "agem", "gss"):
+                try:
+                    same_as_alone(stack, name, wanted)
+                except AssertionError as error:  # both ranks raise it, so they can go on
+                    failures.append(f"{type(stack).__name__} {vars(stack)} {name}: {error}")
+    assert not failures, "\n".join(failures)
+    sharded_state_saves_and_loads(folder)
+    refusals_and_evaluation()
+    live_statistics_and_ddp_before_wrap()
+    dist.destroy_process_group()
+    (folder / f"passed-{stacks[0].rank}").touch()
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))
