@@ -115,7 +115,9 @@ def test_the_trainer_matches_the_plain_loop_logs_and_resumes(name, tmp_path):
 
     def learner():
         torch.manual_seed(0)
-        cl = densecl.wrap(copy.deepcopy(model).train(), None, {"distill": {}, "ewc": {"strength": 1}})
+        cl = densecl.wrap(
+            copy.deepcopy(model).train(), None, {"distill": {"strength": 1e-4}, "ewc": {"strength": 1e-4}}
+        )
         cl.consolidate([{"pixel_values": x}])
         cl.add_head("new", 4)
         return cl

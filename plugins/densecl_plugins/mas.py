@@ -14,7 +14,7 @@ class MAS(densecl.WeightPenalty):
     """
 
     def __init__(
-        self, strength: float = 1.0, samples: int | None = 512, scope: Literal["all", "shared"] = "all"
+        self, strength: float = 20.0, samples: int | None = 512, scope: Literal["all", "shared"] = "all"
     ) -> None:
         super().__init__(strength, scope, decay=1.0)
         if samples is not None:

@@ -22,7 +22,7 @@ class RWalk(SI):
         alpha: The share of each step's squared gradient in F.
     """
 
-    def __init__(self, strength: float = 10.0, alpha: float = 0.1, interval: int = 10, **options: Any) -> None:
+    def __init__(self, strength: float = 50.0, alpha: float = 0.1, interval: int = 10, **options: Any) -> None:
         super().__init__(strength, **options)
         densecl.check_number("alpha", alpha, 1e-9, 1)
         densecl.check_number("interval", interval, 1, whole=True)

@@ -17,7 +17,7 @@ class SI(densecl.WeightPenalty):
     needs_batches = False
     watches_training = True
 
-    def __init__(self, strength: float = 1.0, damping: float = 1e-3, scope: Literal["all", "shared"] = "all") -> None:
+    def __init__(self, strength: float = 50.0, damping: float = 1e-3, scope: Literal["all", "shared"] = "all") -> None:
         super().__init__(strength, scope, decay=1.0)
         densecl.check_number("damping", damping, 1e-30)
         self.damping = damping

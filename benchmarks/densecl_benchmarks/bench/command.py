@@ -93,6 +93,8 @@ def _methods(scenario: Scenario, options: Options) -> list[tuple[str, Method]]:
     methods = []
     for name in dict.fromkeys([BASELINE, "frozen", *(options.methods or scenario.compare)]):
         method = find_method(name, scenario.methods, thesis=options.thesis)
+        if scenario.single_head and method.branch:  # its higher rate is for fresh layers, and there will be none
+            method = msgspec.structs.replace(method, branch=False, rates=(1,))
         wrapped(nn.Linear(2, 2), {"check": densecl.Head("")}, _without_layers(method))  # bad options fail now
         balances = scenario.balances if method.regularizers and scenario.balances else [method.balance]
         methods += [(name, msgspec.structs.replace(method, balance=balance)) for balance in dict.fromkeys(balances)]

@@ -15,6 +15,7 @@ from . import report, tables
 from .options import Options
 from .results import Entry, Results
 from .run import Run
+from .scoring import ALL
 
 Starts = Sequence[tuple[str, Run]]  # a run for each method and network, still without its seed and rate
 
@@ -82,9 +83,11 @@ def _entry(run: Run, name: str, options: Options) -> Entry:
 
 
 def _merit(entry: Entry, results: Results) -> float:
-    """Ranks like the product of the new tasks' scores, whatever their units."""
+    """Ranks like the product of the new tasks' scores, whatever their units; or like the mIoU of a grown head."""
     if entry.outcome.diverged:
         return -math.inf
+    if ALL in (last := entry.outcome.scores[-1][0].measures):
+        return last[ALL]
     shares = results.percentages(entry.learned_scores(), itertools.repeat(1.0))[1:]
     return statistics.fmean(math.log(share) if share > 0 else -1e9 for share in shares)
 
