@@ -78,7 +78,8 @@ class Example:
     @classmethod
     def restore(cls, described: dict[str, Any], values: Named) -> "Example":
         tensors = [Packed(values[str(index)].cpu(), *rest) for index, rest in enumerate(described["tensors"])]
-        return cls(**described | {"tensors": tensors})
+        fields: dict[str, Any] = described | {"tensors": tensors}
+        return cls(**fields)
 
 
 def split(inputs: Inputs, target: Tensor | None, head: HeadInfo, task: int) -> list[Example]:

@@ -36,20 +36,22 @@ def reseed(devices: Iterable[torch.device], seed: int) -> None:
 @contextlib.contextmanager
 def evaluating(root: nn.Module) -> Iterator[None]:
     """Eval mode, after which train flags, buffers and the random state are as before."""
-    flags = [(module, module.training) for module in root.modules()]
-    buffers = [
-        (module, name, buffer, buffer.clone())
-        for module in root.modules()
-        for name, buffer in module.named_buffers(recurse=False)
-    ]
+    # Through each module's dict, as GEM comes here at every step; and not eval(), which may change weights.
+    modules = [vars(module) for module in root.modules()]
+    flags = [module["training"] for module in modules]
+    slots = [(owner, *item) for owner in (each["_buffers"] for each in modules) for item in owner.items()]
+    buffers = [buffer.data for _, _, buffer in slots if buffer is not None]  # .data: graphs stay valid
+    values = [buffer.clone() for buffer in buffers]
+    devices = {each.device for module in modules for each in module["_parameters"].values() if each is not None}
     try:
-        for module, _ in flags:
-            module.training = False  # not eval(), which some layers override to change their weights
-        with private_randomness(parameter.device for parameter in root.parameters()):
+        for module in modules:
+            module["training"] = False
+        with private_randomness(devices):
             yield
     finally:
-        for module, training in flags:
-            module.training = training
-        for module, name, buffer, values in buffers:
-            module._buffers[name] = buffer
-            buffer.data.copy_(values)  # .data: a graph that is still to be backpropagated stays valid
+        for module, training in zip(modules, flags, strict=True):
+            module["training"] = training
+        for owner, name, buffer in slots:
+            owner[name] = buffer
+        for buffer, before in zip(buffers, values, strict=True):
+            buffer.copy_(before)

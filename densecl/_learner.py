@@ -188,8 +188,8 @@ class Learner(nn.Module):
     def load(self, path: Location) -> None:
         """Read what `save` wrote. A fresh `wrap` of the original architecture can load it."""
         file = _files.open_mapped(Path(path).expanduser())
-        state = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 - not a dict
-        state = _checkpoint.without_wrappers(state, self._network.parameters)
+        stored = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 - not a dict
+        state = _checkpoint.without_wrappers(stored, self._network.parameters)
         self._restore(state, complete=True)
         root = self._network.root
         root.load_state_dict({name: from_whole(state[name], own) for name, own in root.state_dict().items()})

@@ -65,15 +65,14 @@ class Memory(State):
             stack.enter_context(private_randomness([network.device], seed=network.steps))
             if not network.model.training:
                 stack.enter_context(evaluating(network.root))
-            parts = [_summed_loss(network, group) for group in _groups(examples, _examples.batch_key).values()]
-        return torch.stack(parts).sum() / len(examples)
+            return _mean_loss(network, examples)
 
     def gradient(self, network: Network, examples: Sequence[Example], parameters: Named) -> dict[str, Tensor]:
         """The gradient of `loss` in eval mode, for those of `parameters` that it reaches. `.grad` stays as it is."""
         fast = network.recorder.autocast == torch.bfloat16  # float16 would underflow without the loss's scale
         with evaluating(network.root), torch.enable_grad():
             with torch.autocast(network.device.type, torch.bfloat16, enabled=fast, cache_enabled=False):
-                loss = self.loss(network, examples)
+                loss = _mean_loss(network, examples)
             if not loss.requires_grad:
                 return {}
             slopes = torch.autograd.grad(loss, list(parameters.values()), allow_unused=True)
@@ -121,6 +120,11 @@ def _fair_order(examples: Iterable[Example]) -> list[Example]:
     by_head = _groups(sorted(places, key=places.__getitem__), lambda each: each.head).values()
     turns = {example: (turn, example.key) for line in by_head for turn, example in enumerate(line)}
     return sorted(turns, key=turns.__getitem__)
+
+
+def _mean_loss(network: Network, examples: Sequence[Example]) -> Tensor:
+    parts = [_summed_loss(network, group) for group in _groups(examples, _examples.batch_key).values()]
+    return torch.stack(parts).sum() / len(examples)
 
 
 def _summed_loss(network: Network, examples: list[Example]) -> Tensor:

@@ -106,7 +106,7 @@ class _Step:
         pairs = list(zip(self._parameters, self._slopes, strict=True))
         found = [(slope, local(weight.grad).to_dense()) for weight, slope in pairs if weight.grad is not None]
         if found:
-            torch._foreach_copy_(*zip(*found, strict=True))
+            torch._foreach_copy_([slope for slope, _ in found], [grad for _, grad in found])
         if idle := [slope for weight, slope in pairs if weight.grad is None]:
             torch._foreach_zero_(idle)
         for pull in pulls_in_step(optimizer):

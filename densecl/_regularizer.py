@@ -12,6 +12,7 @@ from ._errors import check_number
 from ._state import State
 
 if TYPE_CHECKING:
+    from ._heads import HeadInfo
     from ._network import Network
 
 
@@ -42,14 +43,29 @@ class Regularizer:
     task_free = False
     layers: tuple[str, ...] = ()
     network: Network
-    strength = 1.0
+    _strength: float | None = None
 
     def __init_subclass__(cls) -> None:
         cls.name = vars(cls).get("name", cls.__name__.lower())
 
-    def __init__(self, strength: float = 1.0) -> None:
-        check_number("strength", strength)
-        self.strength = strength
+    def __init__(self, strength: float | None = 1.0) -> None:
+        if strength is not None:
+            self.strength = strength
+
+    @property
+    def strength(self) -> float:
+        """What was given or assigned. If that was None, it is `usual_strength` for the heads as they are now."""
+        if self._strength is not None:
+            return self._strength
+        return self.usual_strength(list(self.network.heads.values()) if hasattr(self, "network") else [])
+
+    @strength.setter
+    def strength(self, value: float) -> None:
+        check_number("strength", value)
+        self._strength = value
+
+    def usual_strength(self, heads: list[HeadInfo]) -> float:
+        return 1.0
 
     @classmethod
     def options(cls) -> dict[str, Any]:

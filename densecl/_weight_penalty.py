@@ -26,7 +26,7 @@ class WeightPenalty(Regularizer, abc.ABC):
     needs_batches = True
 
     def __init__(
-        self, strength: float = 1.0, scope: Literal["all", "shared"] = "all", decay: float | None = None
+        self, strength: float | None = 1.0, scope: Literal["all", "shared"] = "all", decay: float | None = None
     ) -> None:
         super().__init__(strength)
         check_choice("scope", scope, ("all", "shared"))

@@ -103,6 +103,25 @@ def test_fine_tuning_copies_and_unknown_models_get_no_branch():
         assert count(cl.added) == count(cl.model.segmentation_head)
 
 
+def test_usual_strengths_follow_the_heads_and_a_given_one_stays():
+    def strengths(cl):
+        return [each.strength for each in cl.regularizers.values()]
+
+    heads = {"main": densecl.Head("segmentation_head", background=0)}
+    usual, given = (
+        learner(heads=heads),
+        learner(heads=heads, regularizers={"distill": {"strength": 2}, "ewc": {"strength": 3}}),
+    )
+    changes = [
+        (lambda cl: None, [1, 2000]),
+        (lambda cl: cl.add_classes("main", 1), [1, 100]),
+        (lambda cl: cl.add_head("new", 2), [0.05, 100]),
+    ]
+    for change, wanted in changes:
+        change(usual), change(given)
+        assert (strengths(usual), strengths(given)) == (wanted, [2, 3])
+
+
 def test_a_checkpoint_with_another_branch_is_refused(tmp_path):
     cl, other = learner(), learner()
     cl.add_head("new", 2)

@@ -65,6 +65,17 @@ def test_fifty_tasks_hold_no_more_tensors_or_hooks_than_five():
 
 
 def test_importing_loads_no_heavy_library():
-    heavy = "torchvision timm matplotlib scipy numba triton transformers lightning rich torch._dynamo".split()
+    heavy = [
+        "torchvision",
+        "timm",
+        "matplotlib",
+        "scipy",
+        "numba",
+        "triton",
+        "transformers",
+        "lightning",
+        "rich",
+        "torch._dynamo",
+    ]
     code = f"import sys, densecl; print([name for name in {heavy} if name in sys.modules])"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "[]"

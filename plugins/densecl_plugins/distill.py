@@ -8,8 +8,6 @@ from torch import Tensor
 
 import densecl
 
-BESIDE_A_BRANCH = 0.05
-
 
 class Distill(densecl.Regularizer):
     """Keeps each old head's output on the new images close to the consolidated network's.
@@ -23,7 +21,6 @@ class Distill(densecl.Regularizer):
     """
 
     needs_teacher = True
-    _strength: float | None = None
 
     def __init__(
         self,
@@ -32,23 +29,14 @@ class Distill(densecl.Regularizer):
         regression: Literal["l1", "l2"] = "l2",
         reduction: Literal["mean", "sum"] = "mean",
     ) -> None:
-        if strength is not None:
-            super().__init__(strength)
+        super().__init__(strength)
         densecl.check_number("temperature", temperature, 1e-3)
         densecl.check_choice("regression", regression, ("l1", "l2"))
         densecl.check_choice("reduction", reduction, ("mean", "sum"))
         self.temperature, self.regression, self.reduction = temperature, regression, reduction
 
-    @property
-    def strength(self) -> float:
-        if self._strength is not None:
-            return self._strength
-        heads = self.network.heads.values() if hasattr(self, "network") else ()
-        return BESIDE_A_BRANCH if any(head.branch and not head.consolidated for head in heads) else 1.0
-
-    @strength.setter
-    def strength(self, value: float) -> None:
-        self._strength = value
+    def usual_strength(self, heads: list[densecl.HeadInfo]) -> float:
+        return 0.05 if any(head.branch and not head.consolidated for head in heads) else 1.0
 
     def penalty(self, forward: densecl.Forward) -> Tensor:
         heads, student, teacher = forward.old_heads, forward.student, forward.teacher

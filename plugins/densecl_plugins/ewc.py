@@ -14,6 +14,8 @@ class EWC(densecl.WeightPenalty):
     """Holds each weight in proportion to its Fisher information on the old tasks.
 
     Args:
+        strength: Left out, it is 2000, or 100 while the only old head learns new classes beside its background.
+            Those have no side branch, so the shared layers must make room for them.
         fisher: "pixel" is the true Fisher, averaged over pixels, and needs no labels.
             "empirical" is the mean squared gradient of each image's loss on its labels.
         samples: The most images to estimate it from. None is all of them.
@@ -21,7 +23,7 @@ class EWC(densecl.WeightPenalty):
 
     def __init__(
         self,
-        strength: float = 2000.0,
+        strength: float | None = None,
         fisher: Literal["pixel", "empirical"] = "pixel",
         samples: int | None = 512,
         **options: Any,
@@ -31,6 +33,10 @@ class EWC(densecl.WeightPenalty):
         if samples is not None:
             densecl.check_number("samples", samples, 1, whole=True)
         self.fisher, self.samples = fisher, samples
+
+    def usual_strength(self, heads: list[densecl.HeadInfo]) -> float:
+        old = [head for head in heads if head.consolidated]
+        return 100.0 if len(old) == 1 and old[0].background_shifted else 2000.0
 
     def measure(self, task: densecl.Task) -> dict[str, Tensor]:
         if self.fisher == "empirical":

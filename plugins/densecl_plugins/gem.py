@@ -45,10 +45,10 @@ class GEM(densecl.Regularizer):
         # At every step, and not only when g is turned: a fused optimizer needs the same gradients each time.
         for name in {name for gradient in old for name in gradient} - new.keys():
             weights[name].grad = torch.zeros_like(weights[name])
-        agreement = densecl.inner_products(old, [new])[:, 0].numpy()
-        if not (agreement < 0).any():
+        products = densecl.inner_products(old, [new, *old]).numpy()
+        if not (products[:, 0] < 0).any():
             return
-        factors = multipliers(densecl.inner_products(old, old).numpy(), agreement, self.margin)
+        factors = multipliers(products[:, 1:], products[:, 0], self.margin)
         for factor, gradient in zip(factors.tolist(), old, strict=True):
             if factor and gradient:
                 turned: list[Any] = [weights[name].grad for name in gradient]

@@ -16,7 +16,7 @@ from .models import build
 from .timing import Comparison, Contender, Settings, race
 
 METHODS = {"si": 1, "mas": 1, "gem": 3, "agem": 3}  # and the number of old tasks
-BARE = "no method"
+BARE = "the passes alone"
 
 
 class StandIn(nn.Module):
@@ -64,8 +64,9 @@ def _compare(case: str, method: str, create: Callable[[], StandIn], tasks: int, 
         (torch.full((2, 1), float(task), device=device), torch.arange(2, device=device)) for task in range(tasks + 1)
     ]
     bare, cl = create().to(device), densecl.wrap(create().to(device), {"main": "head"}, method)
+    extra = {"gem": data[1:], "agem": data[1:2]}.get(method, [])
     contenders: dict[str, Contender] = {
-        BARE: functools.partial(_step, bare, _optimizer(bare), data[0], lambda: 0),
+        BARE: functools.partial(_step, bare, _optimizer(bare), data[0], functools.partial(_passes, bare, extra)),
         "densecl": functools.partial(_step, cl.model, optimizer := _optimizer(cl), data[0], cl.penalty),
     }
     cl.attach(optimizer)
@@ -80,6 +81,13 @@ def _compare(case: str, method: str, create: Callable[[], StandIn], tasks: int, 
     if "Avalanche" in added:
         comparison.ratios["time added, densecl / Avalanche"] = added["densecl"] / added["Avalanche"]
     return comparison
+
+
+def _passes(model: nn.Module, batches: list[Any]) -> int:
+    """What is left of the passes on the memory, which the peers must make too. It adds nothing to the loss."""
+    for images, labels in batches:
+        torch.autograd.grad(F.cross_entropy(model(images), labels), list(model.parameters()))
+    return 0
 
 
 def _optimizer(module: nn.Module) -> torch.optim.Optimizer:

@@ -123,8 +123,10 @@ def _trainer(module: nn.Module, images: Tensor, masks: Tensor, held: contextlib.
     quiet = {"save_strategy": "no", "report_to": [], "disable_tqdm": True, "remove_unused_columns": False}
     folder = held.enter_context(tempfile.TemporaryDirectory())
     rows = [{"x": image, "labels": mask} for image, mask in zip(images.cpu(), masks.cpu(), strict=True)]
-    create = DenseCLTrainer if isinstance(module, densecl.Learner) else Plain
-    trainer = create(module, TrainingArguments(folder, use_cpu=images.is_cpu, **steps, **quiet), train_dataset=rows)
+    ours = isinstance(module, densecl.Learner)
+    create: Any = DenseCLTrainer if ours else Plain
+    given = module if ours else nn.Sequential(module)  # the Trainer would take smp's `config` for its own kind
+    trainer = create(given, TrainingArguments(folder, use_cpu=images.is_cpu, **steps, **quiet), train_dataset=rows)
 
     def train() -> None:
         with contextlib.redirect_stdout(io.StringIO()):
