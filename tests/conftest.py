@@ -1,9 +1,14 @@
+import os
+
 import hypothesis
 import pytest
 import torch
 
 hypothesis.settings.register_profile("quick", max_examples=25, deadline=None, derandomize=True, database=None)
 hypothesis.settings.load_profile("quick")
+if "PYTEST_XDIST_WORKER" in os.environ:  # the workers would fight over the cores
+    os.environ["OMP_NUM_THREADS"] = "1"
+    torch.set_num_threads(1)
 
 
 @pytest.fixture(autouse=True)
