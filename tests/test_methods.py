@@ -238,8 +238,9 @@ def test_gss_scores_by_cosine_and_makes_room_for_what_differs():
     assert cl.penalty() > 0 and not cl.heads["old"].consolidated
 
 
-def relative(student, teacher):
-    return np.mean([float((s - t).square().sum() / t.square().sum()) for s, t in zip(student, teacher, strict=True)])
+def relative(student, teacher, least=0):
+    pairs = zip(student.detach(), teacher.detach(), strict=True)
+    return np.mean([float((s - t).square().mean() / max(least, t.square().mean())) for s, t in pairs])
 
 
 def test_features():
@@ -324,7 +325,7 @@ def test_plop():
     cl(x)
     student, x = copy.deepcopy(cl.model).double().eval(), x.double()
     pod = relative(pooled(student.body(x)), pooled(teacher.body(x))) + relative(
-        pooled(student(x)[:, :3]), pooled(teacher(x))
+        pooled(student(x)[:, :3]), pooled(teacher(x)), 1
     )
     p = teacher(x).softmax(1)
     guesses, entropy = p.argmax(1), (100 * -(p * p.log()).sum(1) / math.log(3)).floor()

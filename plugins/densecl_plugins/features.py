@@ -22,24 +22,26 @@ class Features(densecl.Regularizer):
         self.layers = (layers,) if isinstance(layers, str) else tuple(layers)
         self._named = bool(self.layers)
 
-    def pairs(self, forward: densecl.Forward) -> Iterator[tuple[Tensor, Tensor]]:
-        """The student's and the teacher's maps."""
+    def distances(self, forward: densecl.Forward) -> Iterator[Tensor]:
         for layer in self.layers:
-            found = list(zip(forward.student.maps(layer), forward.teacher.maps(layer), strict=False))
-            if self._named and not found:
+            pairs = list(zip(forward.student.maps(layer), forward.teacher.maps(layer), strict=False))
+            if self._named and not pairs:
                 raise densecl.DenseCLError(f"Layer {layer!r} gave no feature map in the last forward pass.")
-            yield from found
+            yield from (self.distance(*pair) for pair in pairs)
+
+    def distance(self, student: Tensor, teacher: Tensor, least_size: float = 0.0) -> Tensor:
+        ours, theirs = (
+            self.embed(each.to(torch.promote_types(each.dtype, torch.float32))) for each in (student, teacher)
+        )
+        size = theirs.square().mean(1).clamp_min(least_size)
+        return ((ours - theirs).square().mean(1) / torch.where(size > 0, size, 1)).mean()
 
     def embed(self, maps: Tensor) -> Tensor:
         """One vector an image."""
         return maps.reshape(len(maps), -1)
 
     def penalty(self, forward: densecl.Forward) -> Tensor:
-        distances = []
-        for pair in self.pairs(forward):
-            ours, theirs = (self.embed(each.to(torch.promote_types(each.dtype, torch.float32))) for each in pair)
-            size = theirs.square().mean(1)
-            distances.append(((ours - theirs).square().mean(1) / torch.where(size > 0, size, 1)).mean())
+        distances = list(self.distances(forward))
         if not distances:
             raise densecl.DenseCLError("The model has no inner layer that gave a feature map. Name some in layers=.")
         return self.strength * torch.stack(distances).mean()

@@ -35,11 +35,12 @@ class PLOP(Features):
     def task_end(self) -> None:
         self.entropies = {}
 
-    def pairs(self, forward: densecl.Forward) -> Iterator[tuple[Tensor, Tensor]]:
-        yield from super().pairs(forward)
+    def distances(self, forward: densecl.Forward) -> Iterator[Tensor]:
+        yield from super().distances(forward)
         for head in forward.old_heads:
-            teacher = forward.teacher.scores[head.name][:, : head.grown_from]
-            yield forward.student.scores[head.name][:, : head.grown_from], teacher
+            ours, theirs = (each.scores[head.name][:, : head.grown_from] for each in (forward.student, forward.teacher))
+            # Logits have a unit of their own, and an unsure teacher's are all near zero.
+            yield self.distance(ours, theirs, least_size=0.0 if head.kind == "regression" else 1.0)
 
     def embed(self, maps: Tensor) -> Tensor:
         if maps.ndim != 4:  # tokens and vectors have no rows and columns

@@ -93,7 +93,8 @@ def _methods(scenario: Scenario, options: Options) -> list[tuple[str, Method]]:
     methods = []
     for name in dict.fromkeys([BASELINE, "frozen", *(options.methods or scenario.compare)]):
         method = find_method(name, scenario.methods, thesis=options.thesis)
-        if scenario.single_head and method.branch:  # its higher rate is for fresh layers, and there will be none
+        # A grown head and a classifier get no side branch, which is what the higher rate is for.
+        if method.branch and (scenario.single_head or scenario.tasks[0].kind == "classification"):
             method = msgspec.structs.replace(method, branch=False, rates=(1,))
         wrapped(nn.Linear(2, 2), {"check": densecl.Head("")}, _without_layers(method))  # bad options fail now
         balances = scenario.balances if method.regularizers and scenario.balances else [method.balance]
