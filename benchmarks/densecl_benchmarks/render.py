@@ -30,6 +30,11 @@ compare = ["replay"]
 [training]
 size = [{size}, {size}]
 flip = false
+learning_rate = 1e-3
+
+[methods]
+finetune = {{ norm = "live" }}
+frozen = {{ trains = "head" }}
 
 [[tasks]]
 name = "angle"
