@@ -28,11 +28,13 @@ def originals(sharded: list[Any]) -> dict[int, nn.Parameter]:
 
 def shard_like(module: nn.Module, sharded: list[Any]) -> None:
     """An optimizer cannot mix sharded and plain parameters, so an added head is sharded like the model."""
-    from torch.distributed.fsdp import fully_shard
+    from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
     group = next(group for unit in sharded for group in _groups(unit))
+    # In its own type, whatever the model's: BatchNorm cannot take cast weights beside its uncast statistics.
+    precision = MixedPrecisionPolicy(next((weight.dtype for weight in module.parameters()), None))
     take_from_first_rank([*module.parameters(), *module.buffers()])
-    fully_shard(module, mesh=group.mesh_info.mesh, mp_policy=group.mp_policy, offload_policy=group.offload_policy)
+    fully_shard(module, mesh=group.mesh_info.mesh, mp_policy=precision, offload_policy=group.offload_policy)
 
 
 @contextlib.contextmanager

@@ -42,6 +42,8 @@ class ImageGradients(contextlib.ExitStack):
         self.enter_context(torch.inference_mode(False))
         self.enter_context(torch.enable_grad())
         self.enter_context(torch.autocast(self._network.device.type, enabled=False))  # float16 would underflow
+        self._network.recorder.damps = False
+        self.callback(setattr, self._network.recorder, "damps", True)
         for parameter in self._parameters.values():
             if not parameter.requires_grad:  # it needs an importance for the day it is unfrozen
                 self.callback(parameter.requires_grad_().requires_grad_, False)

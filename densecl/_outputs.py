@@ -7,6 +7,8 @@ from typing import Any
 from torch import Tensor
 
 from ._errors import DenseCLError, unknown
+from ._heads import HeadInfo
+from ._inputs import Inputs
 
 USUAL_KEYS = ("out", "logits", "output", "prediction", "pred", "main")
 
@@ -42,3 +44,13 @@ def _obvious_key(returned: Mapping[Any, Any], head: str) -> Any:
             f"Head {head!r} returns {list(returned)}. Say which is the prediction: densecl.Head(..., output=key)."
         )
     return candidates[0]
+
+
+def with_channels(scores: Tensor, head: HeadInfo, inputs: Inputs) -> Tensor:
+    """Scores as (N, C) or (N, C, ...), also from heads that put channels last, squeeze them or keep a 1×1 map."""
+    if head.layout.channels_last and scores.ndim > 2 and scores.shape[-1] == head.channels:
+        return scores.movedim(-1, 1)
+    if head.kind == "classification" and scores.ndim > 2 and scores.shape[2:].numel() == 1:
+        return scores.flatten(1)
+    squeezed = scores.ndim == 1 or (scores.ndim > 2 and scores.ndim == len(inputs.shape) - 1)
+    return scores.unsqueeze(1) if squeezed and head.channels in (1, None) else scores

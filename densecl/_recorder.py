@@ -17,13 +17,12 @@ from ._errors import DenseCLError
 from ._heads import HeadInfo
 from ._hooks import EvalMode, Handles, MethodHook, strip_hooks
 from ._inputs import Inputs
-from ._outputs import select_output
+from ._outputs import select_output, with_channels
 from ._parameters import ParameterTable
 from ._record import Record
+from ._resting import resting
 from ._tensors import version
 
-NORMALISATION = nn.modules.batchnorm._NormBase
-DROPOUT = nn.modules.dropout._DropoutNd
 _owners: weakref.WeakValueDictionary[int, "Recorder"] = weakref.WeakValueDictionary()
 
 
@@ -40,6 +39,7 @@ class Recorder:
         keeps_inputs: Whether a teacher may need a pass's inputs afterwards.
         latest: The arguments of the user's last training pass, kept for `report`.
         autocast, parallel: That pass's autocast type, and whether it ran under DDP or FSDP.
+        damps: Whether heads with a side branch damp their gradient. Importance needs the true one.
         keeps_statistics: Whether old normalisation layers run on their stored statistics.
     """
 
@@ -53,7 +53,7 @@ class Recorder:
         self.current: Record | None = None
         self.latest: Inputs | None = None
         self.autocast: torch.dtype | None = None
-        self.parallel = False
+        self.parallel, self.damps = False, True
         self.table = ParameterTable(root, lambda: None)
         self._handles = Handles()
         self._watches: dict[str, ActivationWatch] = {}
@@ -134,23 +134,10 @@ class Recorder:
         for layer in self.layers:
             handles.after(self.model.get_submodule(layer), MethodHook(self._see_features, layer))
         handles.after(self.model, MethodHook(self._end))
-        for module in self._held_in_eval_mode() if self.keeps_statistics else ():
+        for module in resting(self.root, self.heads) if self.keeps_statistics else ():
             hook = EvalMode()
             handles.before(module, hook)
             handles.after(module, hook, always_call=True)
-
-    def _held_in_eval_mode(self) -> list[nn.Module]:
-        """Old normalisation layers and, while a side branch learns, old dropout layers.
-
-        The teacher has no dropout, so distillation would otherwise drive the shared layers away from its weights.
-        """
-        new = [name for name in self.added if not self.heads[name].consolidated]
-        live = {module for name in new for module in self.added[name].modules()} - set(self.model.modules())
-        old = [module for module in self._modules if module not in live]
-        held: list[nn.Module] = [each for each in old if isinstance(each, NORMALISATION) and each.track_running_stats]
-        if any(self.heads[name].branch for name in new):
-            held += [each for each in old if isinstance(each, DROPOUT) or type(each).__name__ == "DropPath"]  # timm's
-        return held
 
     @staticmethod
     def _taps_scores(head: HeadInfo) -> bool:
@@ -210,7 +197,7 @@ class Recorder:
                 if self.current is None:  # the head was called by itself, and nothing is recorded
                     continue
                 inputs = Inputs((self.current.maps[module.features.module], *args), kwargs)
-                if self._aside is None and self.heads[name].consolidated:  # distillation must arrive undamped
+                if self.damps and self.heads[name].consolidated:  # distillation must arrive undamped
                     inputs = inputs.map(functools.partial(with_gradient_times, 1 / DAMPING))
             if _starts_in_place(module) or _starts_in_place(host):
                 inputs = inputs.map(Tensor.clone)
@@ -220,7 +207,7 @@ class Recorder:
             raise _Enough
 
     def _damp(self, layer: nn.Module, args: Any, scores: Tensor) -> Tensor:
-        return with_gradient_times(DAMPING, scores) if self._aside is None else scores
+        return with_gradient_times(DAMPING, scores) if self.damps else scores
 
     def _start_watch(self, name: str, *_: Any) -> None:
         self._watches[name] = ActivationWatch().__enter__()
@@ -240,7 +227,7 @@ class Recorder:
 
     def _see_scores(self, name: str, module: nn.Module, args: Any, scores: Tensor) -> None:
         if record := self._recording(f"Head {name!r}"):
-            record.outputs.scores[name] = _with_channels(scores, self.heads[name], record.inputs).clone()
+            record.outputs.scores[name] = with_channels(scores, self.heads[name], record.inputs).clone()
             self._count(record, last_of_added=name in self.added)
 
     def _see_head(self, name: str, module: nn.Module, args: Any, returned: Any) -> None:
@@ -256,9 +243,9 @@ class Recorder:
         if not self.trusted and head.origin == "model":  # an in-place ReLU may follow
             kept = output.clone()
             output, logits = kept, kept if logits is output else logits
-        logits = _with_channels(logits, head, record.inputs)
+        logits = with_channels(logits, head, record.inputs)
         head.check_channels(logits.shape[1])
-        shaped = _with_channels(output, head, record.inputs)
+        shaped = with_channels(output, head, record.inputs)
         record.returned[name] = output if shaped.ndim > output.ndim else shaped  # a squeezed output stays so
         record.raw_logits[name], record.versions[name] = logits, version(logits)
         if not self._taps_scores(head):
@@ -279,16 +266,6 @@ class Recorder:
 def _in_custom_function() -> bool:
     """Tell a reentrant checkpoint from a plain no_grad: only the first turns forward-mode AD off too."""
     return not torch._C._is_fwd_grad_enabled()  # type: ignore[attr-defined]
-
-
-def _with_channels(scores: Tensor, head: HeadInfo, inputs: Inputs) -> Tensor:
-    """Scores as (N, C) or (N, C, ...), also from heads that put channels last, squeeze them or keep a 1×1 map."""
-    if head.layout.channels_last and scores.ndim > 2 and scores.shape[-1] == head.channels:
-        return scores.movedim(-1, 1)
-    if head.kind == "classification" and scores.ndim > 2 and scores.shape[2:].numel() == 1:
-        return scores.flatten(1)
-    squeezed = scores.ndim == 1 or (scores.ndim > 2 and scores.ndim == len(inputs.shape) - 1)
-    return scores.unsqueeze(1) if squeezed and head.channels in (1, None) else scores
 
 
 def _starts_in_place(module: nn.Module) -> bool:

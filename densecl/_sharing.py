@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from ._hooks import Handles, MethodHook
 from ._inputs import Inputs, Rows, take_rows
 from ._network import Network
-from ._recorder import NORMALISATION
+from ._resting import NORMALISATION
 from ._tensors import version
 
 

@@ -4,16 +4,18 @@ import sys
 from pathlib import Path
 
 import pytest
+import segmentation_models_pytorch as smp
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 import densecl
 from densecl.testing import batches
+from densecl_adapters import FCN8s
 from life import Plain, assert_same, outcome
 
 NAMES = [*densecl.regularizers(), ("distill", "ewc"), ()]
@@ -122,6 +124,26 @@ def live_statistics_and_ddp_before_wrap():
     assert_same(*both, 0)
 
 
+def a_real_network_with_a_side_branch():
+    x, y = torch.randn(2, 2, 3, 64, 64)[dist.get_rank()], torch.zeros(2, 64, 64)
+    for sharded in (False, True):
+        torch.manual_seed(0)
+        model = FCN8s(3, False, 1 / 8) if sharded else smp.PSPNet("tu-resnet10t", encoder_weights=None, classes=3)
+        if sharded:
+            policy = MixedPrecisionPolicy(torch.bfloat16, torch.float32)
+            fully_shard(model, mesh=init_device_mesh("cpu", (2,)), mp_policy=policy)
+        cl = densecl.wrap(model, regularizers=("distill", "ewc", "l2", "replay"))
+        module = cl.model if sharded else DistributedDataParallel(model, find_unused_parameters=True)
+        for head in ("second", "third"):
+            cl.consolidate([(x, y)])
+            cl.add_head(head, 2)
+            Plain().train(cl, module, [(x, y)])
+        both = [None, None]
+        dist.all_gather_object(both, outcome(cl))
+        assert_same(*both, 0)
+        assert both[0]["added.third.correction.bias"].all()
+
+
 def main(folder):
     settings = [(False, True), (True, True), (False, False), (True, False)]
     wanted = {(name, *each): outcome(Alone(*each).live(name)) for name in NAMES for each in settings}
@@ -140,6 +162,7 @@ def main(folder):
     sharded_state_saves_and_loads(folder)
     refusals_and_evaluation()
     live_statistics_and_ddp_before_wrap()
+    a_real_network_with_a_side_branch()
     dist.destroy_process_group()
     (folder / f"passed-{stacks[0].rank}").touch()
 
