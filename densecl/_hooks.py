@@ -2,7 +2,6 @@
 
 import copy
 import itertools
-import sys
 import weakref
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -24,9 +23,14 @@ def eager(function: Function) -> Function:
 
 
 def recompile() -> None:
-    """Make `torch.compile` trace again. It does not notice hooks that were added after a module first ran."""
-    compiler = sys.modules.get("torch._dynamo.convert_frame")
-    if compiler and compiler.input_codes.seen:  # resetting is slow, even when nothing was compiled
+    """Make `torch.compile` trace again, and mind hooks from now on.
+
+    By default it does not, and would run a hooked model on the graph of an earlier state or of a plain copy.
+    """
+    from torch._dynamo import config, convert_frame  # imported late, as it is slow; any hook or optimizer would too
+
+    config.skip_nnmodule_hook_guards = False
+    if convert_frame.input_codes.seen:  # resetting is slow, even when nothing was compiled
         torch.compiler.reset()
 
 

@@ -168,6 +168,14 @@ def test_a_model_that_was_compiled_and_run_before_sees_each_change():
     assert model.body[1].num_batches_tracked == 2
 
 
+def test_a_compiled_plain_copy_does_not_lend_its_graph():
+    cl, x = consolidated(), images()
+    torch.compile(Net(), backend="eager")(x)
+    disturb(cl)
+    torch.compile(cl.model, backend="eager")(x)
+    assert cl.penalty() > 0 and cl.model.body[1].num_batches_tracked == 0
+
+
 @pytest.mark.parametrize("prefix", ["module.", "_orig_mod.", "module._orig_mod."])
 def test_a_wrapped_learners_state_loads(prefix):
     cl, fresh = consolidated(), densecl.wrap(Net(), HEADS)
