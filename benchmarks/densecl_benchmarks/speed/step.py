@@ -18,7 +18,6 @@ from .timing import Comparison, Settings, race
 CASES = [("deeplab", 8, 256), ("deeplab", 2, 512), ("fcn8s", 1, 350), ("pspnet", 8, 256), ("unet", 8, 128)]
 PLAIN, FROZEN = "fine-tuning", "fine-tuning, statistics frozen"
 OURS = ("densecl, teacher", "densecl, recorded")
-BRANCHED = "densecl, recorded, side branch"
 
 
 def compare(settings: Settings) -> Iterator[Comparison]:
@@ -31,9 +30,8 @@ def compare(settings: Settings) -> Iterator[Comparison]:
 def _compare(name: str, count: int, side: int, settings: Settings) -> Comparison:
     title, model = build(name, settings.device)
     images, masks = batch(count, side, settings.device)
-    live, recorded, branched = (_learner(model, images, copy=copied) for copied in (True, True, False))
+    live, recorded = _learner(model, images), _learner(model, images)
     recorded.record([images])
-    branched.record([images])
     path = live.heads["main"].path
     new_head = copy.deepcopy(model.get_submodule(path))
     plain, frozen = twin(model), twin(model)
@@ -47,17 +45,15 @@ def _compare(name: str, count: int, side: int, settings: Settings) -> Comparison
         FROZEN: lambda: F.cross_entropy(frozen(images), masks),
         OURS[0]: lambda: F.cross_entropy(live(images)["new"], masks) + live.penalty(),
         OURS[1]: lambda: F.cross_entropy(recorded(images)["new"], masks) + recorded.penalty(),
-        BRANCHED: lambda: F.cross_entropy(branched(images)["new"], masks) + branched.penalty(),
     }
     if avalanche_peer.INSTALLED:
         losses["Avalanche"] = _avalanche(live, twin(model), new_head, images, masks)
-    everything = nn.ModuleList([live, recorded, branched, new_head])
+    everything = nn.ModuleList([live, recorded, new_head])
     optimizer = torch.optim.AdamW(everything.parameters(), 1e-6, fused=True)
     steps = {label: functools.partial(_step, loss, optimizer) for label, loss in losses.items()}
 
     comparison = race("step", f"{title}, {count}×{side}²", steps, settings)
     times = {label: result.best_ms for label, result in comparison.results.items()}
-    comparison.time_ratio(BRANCHED, PLAIN)
     for ours in OURS:
         comparison.time_ratio(ours, PLAIN)
         if "Avalanche" in times:
@@ -70,11 +66,11 @@ def _compare(name: str, count: int, side: int, settings: Settings) -> Comparison
     return comparison
 
 
-def _learner(model: nn.Module, images: Tensor, *, copy: bool) -> densecl.Learner:
-    """A copied head is the same as the peers'. A new one has a side branch."""
+def _learner(model: nn.Module, images: Tensor) -> densecl.Learner:
+    """With a copied head, which is the same as the peers'."""
     cl = densecl.wrap(twin(model))
     cl.consolidate([images[:2]])
-    cl.add_head("new", CLASSES, copy=copy)
+    cl.add_head("new", CLASSES, copy=True)
     return cl
 
 
