@@ -96,7 +96,7 @@ def test_rendered_views_have_the_true_depth_and_resume(tmp_path):
         radius = 16.5 * math.tan(math.asin(1 / distance)) / math.tan(math.radians(22.5))
         assert mask.sum() == pytest.approx(math.pi * radius**2, rel=0.05)
         assert np.array_equal(mask > 0, depth > 0)
-    scenario = read_scenario(str(out / "rotation.toml"))
+    scenario = read_scenario(str(out / "rotation-meshes.toml"))
     tasks = command._orders(scenario, scenario.training, Options(out, tmp_path / "out"))["reversed"]
     assert (len(tasks), tasks[0].task.name, len(tasks[0].train), tasks[0].classes[1]) == (
         36,

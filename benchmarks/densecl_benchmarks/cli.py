@@ -137,7 +137,7 @@ def bench(
 @app.command()
 def render(
     meshes: Annotated[Path, typer.Argument(exists=True, file_okay=False, help="A folder of meshes for each class.")],
-    out: Annotated[Path, typer.Argument(file_okay=False, help="Gets images, masks, depth maps and rotation.toml.")],
+    out: Annotated[Path, typer.Argument(file_okay=False, help="Gets images, masks, depth maps and a scenario file.")],
     size: Annotated[int, typer.Option(min=16, max=2048, help="The pictures' height and width.")] = 64,
     distances: Annotated[int, typer.Option(min=1, max=100, help="Random camera distances for each view.")] = 20,
     seed: Annotated[int, typer.Option(min=0)] = 0,
@@ -147,7 +147,7 @@ def render(
         from .render import render
 
         count = render(meshes, out, size=size, distances=distances, seed=seed)
-        typer.echo(f"Wrote the views of {count} meshes, and the scenario {out / 'rotation.toml'}")
+        typer.echo(f"Wrote the views of {count} meshes, and the scenario {out / 'rotation-meshes.toml'}")
 
 
 @app.command(cls=_Lists)

@@ -69,7 +69,7 @@ def render(source: Path, out: Path, *, size: int, distances: int, seed: int) -> 
                         Image.fromarray(pixels).save(file, compress_level=1)
                 done.touch()
         classes = json.dumps(["background", *found], ensure_ascii=False)
-        with replacing(out / "rotation.toml") as partial:
+        with replacing(out / "rotation-meshes.toml") as partial:
             partial.write_text(SCENARIO.format(size=size, classes=classes, angles=list(ANGLES)), encoding="utf-8")
     return len(jobs)
 
