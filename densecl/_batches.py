@@ -136,6 +136,14 @@ class Batches:
         return False
 
 
+def required(target: Tensor | None, head: str) -> Tensor:
+    if target is None:
+        raise DenseCLError(
+            f"The batches of {head!r} have no target. Give (input, target) pairs, or unpack= to find them."
+        )
+    return target
+
+
 def _spread_out(source: Any, samples: int | None) -> Iterable[Any]:
     """An unshuffled loader's first images are often one video or one class, so sample it evenly instead."""
     if not _is_plain_loader(source, SequentialSampler) or len(source.dataset) <= (samples or math.inf):

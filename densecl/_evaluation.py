@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from . import metrics
-from ._batches import Batches, Unpack
+from ._batches import Batches, Unpack, required
 from ._errors import DenseCLError
 from ._heads import HeadInfo
 from ._inputs import resized
@@ -34,16 +34,14 @@ def evaluate(
         for head in heads:
             batches = Batches(loaders[head.name], network.model, unpack, head.name)
             sums = sum(
-                _sums(head, network.run(inputs, [head.name]).logits(head.name), target)
+                _sums(head, network.run(inputs, [head.name]).logits(head.name), required(target, head.name))
                 for inputs, target in batches.read()
             )
             scores[head.name] = _scores(head, sum(gathered(sums)) if batches.is_one_ranks_share() else sums)
     return scores
 
 
-def _sums(head: HeadInfo, logits: Tensor, target: Tensor | None) -> Tensor:
-    if target is None:
-        raise DenseCLError(f"The batches of {head.name!r} have no target. Give (input, target) pairs, or unpack=.")
+def _sums(head: HeadInfo, logits: Tensor, target: Tensor) -> Tensor:
     check_target(head, logits, target)
     target = shaped_target(head, logits, target)
     valid = valid_targets(head, logits, target)

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_flatten, tree_map, tree_unflatten
 
+from ._batches import required
 from ._errors import DenseCLError
 from ._heads import HeadInfo
 from ._inputs import Inputs
@@ -84,8 +85,7 @@ class Example:
 
 def split(inputs: Inputs, target: Tensor | None, head: HeadInfo, task: int) -> list[Example]:
     """The examples in a batch."""
-    if target is None:
-        raise DenseCLError("The batches have no target. Give (input, target) pairs, or unpack= to find them.")
+    target = required(target, head.name)
     channels = head.channels or (int(target.max()) + 1 if head.exclusive else 1)
     dense = target.ndim > 2
     outline = torch.empty(inputs.count, channels, *inputs.shape[2:] * dense, device="meta")

@@ -61,6 +61,7 @@ class Pull:
             backward.scale = backward.scale + self._passes.pop().scale
         self._passes.append(backward)
         _limiter.pulls[self] = None
+        _limiter.found.clear()  # a step that raised leaves its entry
         observe(_limiter)
         return lambda: setattr(backward, "after", self._sample())
 

@@ -5,7 +5,7 @@ from typing import Literal
 
 from torch import Tensor
 
-from ._batches import Batches
+from ._batches import Batches, required
 from ._errors import DenseCLError, check_choice
 from ._gradients import ImageGradients, Objective
 from ._heads import HeadInfo
@@ -69,11 +69,8 @@ class Task:
         check_choice("power", power, (1, 2))
         with evaluating(self._network.root), ImageGradients(self._network, self.head, self.parameters) as gradients:
             for inputs, target, numbers in self._numbered(samples):
-                if labelled and target is None:
-                    raise DenseCLError(
-                        "The batches have no target. Give (input, target) pairs, or unpack= to find them."
-                    )
-                gradients.add(objective, power, inputs, target if labelled else None, numbers, vectorise=vectorise)
+                wanted = required(target, self.head.name) if labelled else None
+                gradients.add(objective, power, inputs, wanted, numbers, vectorise=vectorise)
         means = gradients.means()
         self.spread = gradients.spread()
         return means

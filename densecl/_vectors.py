@@ -18,9 +18,8 @@ def inner_products(rows: Sequence[Named], columns: Sequence[Named]) -> Tensor:
     left, right = ([list(map(id, vectors)).index(id(each)) for each in side] for side in (rows, columns))
     few, parts = len(left) * len(right) <= FEW, []
     for name, like in {name: tensor for row in rows for name, tensor in row.items()}.items():
-        flat = [
-            _flat(each[name]) if name in each else _flat(like.new_zeros(1)).expand(like.numel()) for each in vectors
-        ]
+        tensors = (each[name].flatten() if name in each else like.new_zeros(1) for each in vectors)
+        flat = [widened(each).expand(like.numel()) for each in tensors]
         for chunks in zip(*(each.split(CHUNK) for each in flat), strict=True) if like.numel() > CHUNK else [flat]:
             if few:
                 parts += [chunks[row].dot(chunks[column]) for row in left for column in right]
@@ -30,7 +29,3 @@ def inner_products(rows: Sequence[Named], columns: Sequence[Named]) -> Tensor:
     if not parts:
         return torch.zeros(len(rows), len(columns), dtype=torch.float64)
     return torch.stack(parts).cpu().double().view(-1, len(rows), len(columns)).sum(0)
-
-
-def _flat(tensor: Tensor) -> Tensor:
-    return (tensor if tensor.dtype == torch.float32 else widened(tensor)).flatten()
