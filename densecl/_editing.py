@@ -112,7 +112,7 @@ def add_head(
         origin, size, module = "new", channels, new_head(source, template, int(channels))
         module = without_activation(module, template.name, template.output)
         if branch != 0 and kind != "classification" and template.origin == "model":
-            module = _with_branch(network, module, template, branch, int(channels))
+            module = _with_branch(network, module, template, branch, int(channels), kind)
     if size not in (None, channels):
         raise DenseCLError(f"Head {name!r} is to have {channels} channels, but its module has {size}.")
     output = None if origin == "module" else template.output
@@ -136,7 +136,9 @@ def add_head(
     network.recorder.refresh()
 
 
-def _with_branch(network: Network, module: nn.Module, like: HeadInfo, width: int | None, channels: int) -> nn.Module:
+def _with_branch(
+    network: Network, module: nn.Module, like: HeadInfo, width: int | None, channels: int, kind: Kind
+) -> nn.Module:
     """`module` as it is if no adapter knows the model, or if the model is too small."""
     features = registry().first("densecl_find_features", model=network.model, head=like.path)
     if features and width is None:
@@ -144,7 +146,7 @@ def _with_branch(network: Network, module: nn.Module, like: HeadInfo, width: int
     if not features or not width:
         return module
     weight = next(module.parameters())
-    branched = Branched(module, _layout(module, like.name, like.output), features, width, channels)
+    branched = Branched(module, _layout(module, like.name, like.output), features, width, channels, kind)
     return branched.to(weight.device, weight.dtype)
 
 

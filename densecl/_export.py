@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, fx, nn
 
 from ._branch import Branched
+from ._errors import DenseCLError
 from ._heads import HeadInfo
 from ._hooks import plain_copy
 from ._layout import FIXED, HeadTracer, as_graph, unbranched
@@ -24,17 +25,21 @@ def export_head(network: Network, head: HeadInfo) -> nn.Module:
         _put_in_place(model, head.path, plain_copy(network.added[head.name]).eval())
     model.eval()
     needs_densecl = any(type(module).__module__.startswith("densecl") for module in model.modules())
-    places = {each.path for each in network.heads.values()}
-    if network.trusted and len(places) == 1 and not needs_densecl:
+    whole = network.trusted and len({each.path for each in network.heads.values()}) == 1
+    if whole and not needs_densecl:
         return model
-    return _cut_off(model, head, always=needs_densecl) or model
+    traced = _traced(model, head, whole=whole, always=needs_densecl)
+    if traced is None and isinstance(model.get_submodule(head.path), Branched):
+        raise DenseCLError(
+            f"Head {head.name!r} has a side branch, which unwrap can only wire into a model that torch.fx can trace. "
+            "Serve the learner itself, or take out any wrappers that you have put inside the model."
+        )
+    return traced or model
 
 
 def _put_in_place(model: nn.Module, path: str, head: nn.Module) -> None:
-    if not isinstance(head, Branched):
+    if not isinstance(head, Branched) or (neck := head.features.neck) is None:
         model.set_submodule(path, head)
-    elif (neck := head.features.module) == path:
-        model.set_submodule(path, _ReadsItsArguments(head))
     else:  # no hook will bring the maps, so they travel beside the head's argument
         graph = fx.Graph()
         maps = graph.placeholder("maps", list[Tensor])
@@ -42,15 +47,6 @@ def _put_in_place(model: nn.Module, path: str, head: nn.Module) -> None:
         model.set_submodule(neck, fx.GraphModule({"neck": model.get_submodule(neck)}, graph, "Neck"))
         paired = _TakesPair(head)
         model.set_submodule(path, as_graph(paired, HeadTracer().trace(paired)))
-
-
-class _ReadsItsArguments(nn.Module):
-    def __init__(self, head: Branched) -> None:
-        super().__init__()
-        self.branched = head
-
-    def forward(self, *args: Any) -> Any:
-        return self.branched(args, *args)
 
 
 class _TakesPair(nn.Module):
@@ -63,19 +59,24 @@ class _TakesPair(nn.Module):
 
 
 class _Spotter(HeadTracer):
+    """Notes what the head returns, and hands a side branch its maps."""
+
     def __init__(self, head: nn.Module) -> None:
         super().__init__()
         self.head = head
         self.returned: Any = None
+        self.outputs: dict[str, Any] = {}
 
     def call_module(self, m: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        result = super().call_module(m, forward, args, kwargs)
+        args = (self.outputs, *args) if isinstance(m, Branched) else args
+        result = self.outputs[self.path_of_module(m)] = super().call_module(m, forward, args, kwargs)
         if m is self.head:
             self.returned = self.create_arg(result)
         return result
 
 
-def _cut_off(model: nn.Module, head: HeadInfo, *, always: bool) -> nn.Module | None:
+def _traced(model: nn.Module, head: HeadInfo, *, whole: bool, always: bool) -> nn.Module | None:
+    """Cut off after the head, unless `whole`. None if that fails or, unless `always`, would change nothing."""
     # A trace takes every optional argument as given, and would follow the wrong branch.
     if any(each.default is not each.empty for each in inspect.signature(model.forward).parameters.values()):
         return None
@@ -83,6 +84,8 @@ def _cut_off(model: nn.Module, head: HeadInfo, *, always: bool) -> nn.Module | N
     traced = tracer.try_trace(model)
     if traced is None:
         return None
+    if whole:
+        return as_graph(model, traced).eval()
     returned = traced.output_node().args[0]
     wanted = select_output(tracer.returned if head.path else returned, head.name, head.output)
     if not isinstance(wanted, fx.Node):

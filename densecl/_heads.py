@@ -60,20 +60,18 @@ class HeadLayout:
 
 @dataclass(frozen=True)
 class Features:
-    """Where a side branch finds the encoder's maps.
+    """Where a side branch finds the encoder's (N, C, H, W) maps.
 
     Attributes:
-        module: The path of the head, or of a module whose one argument is a list of maps and whose output is the
-            head's one argument. Positions count the head's arguments, or the items of that list.
-        channels: The position and the channels of each (N, C, H, W) map to read, from coarse to fine.
-        image: The position of a map of the input's size. Without one, the head's own output must have that size.
+        channels: The channels of each map to read, from coarse to fine, by the path of the module that returns it.
         context: How often the coarsest map must be halved to reach a stride of 32, where a pixel sees the scene.
+        neck: For a model that cannot be traced: a module whose one argument lists the image and then the maps, and
+            whose output is the head's one argument. `channels` is then keyed by position in that list.
     """
 
-    module: str
-    channels: dict[int, int]
-    image: int | None = None
+    channels: dict[str, int] | dict[int, int]
     context: int = 0
+    neck: str | None = None
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,6 @@
 """The forward hooks: they feed added heads, record every head's output, and keep old statistics."""
 
 import contextlib
-import functools
 import weakref
 from collections.abc import Collection, Iterator
 from typing import Any
@@ -10,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
-from . import _fsdp, _parallel
+from . import _feeding, _parallel
 from ._activations import ActivationWatch
 from ._branch import DAMPING, Branched, with_gradient_times
 from ._errors import DenseCLError
@@ -39,6 +38,7 @@ class Recorder:
         keeps_inputs: Whether a teacher may need a pass's inputs afterwards.
         latest: The arguments of the user's last training pass, kept for `report`.
         autocast, parallel: That pass's autocast type, and whether it ran under DDP or FSDP.
+        tapped: The paths of the modules whose outputs a side branch reads.
         damps: Whether heads with a side branch damp their gradient. Importance needs the true one.
         keeps_statistics: Whether old normalisation layers run on their stored statistics.
     """
@@ -117,9 +117,13 @@ class Recorder:
         handles = self._handles
         handles.clear()
         handles.before(self.model, MethodHook(self._begin), with_kwargs=True)
-        for path in {each.features.module for each in self.added.values() if isinstance(each, Branched)}:
-            handles.before(self.model.get_submodule(path), MethodHook(self._see_maps, path))
-        for branched in (each for each in self.added.values() if isinstance(each, Branched)):
+        branches = [each for each in self.added.values() if isinstance(each, Branched)]
+        self.tapped = {str(path) for each in branches if each.features.neck is None for path in each.features.channels}
+        for path in self.tapped:
+            handles.after(self.model.get_submodule(path), MethodHook(self._see_map, path))
+        for path in {each.features.neck for each in branches if each.features.neck is not None}:
+            handles.before(self.model.get_submodule(path), MethodHook(self._see_listed_maps, path))
+        for branched in branches:
             handles.after(branched.scores, MethodHook(self._damp))
         for path in dict.fromkeys(self.heads[name].path for name in self.added):
             handles.before(self.model.get_submodule(path), MethodHook(self._feed_added, path), with_kwargs=True)
@@ -182,25 +186,24 @@ class Recorder:
             self.current.maps.clear()
         self.current = None
 
-    def _see_maps(self, path: str, module: nn.Module, args: tuple[Any, ...]) -> None:
+    def _see_map(self, path: str, module: nn.Module, args: Any, output: Tensor) -> None:
+        if self.current and self._recording(f"Layer {path!r}"):
+            self.current.maps[path] = output
+
+    def _see_listed_maps(self, path: str, module: nn.Module, args: tuple[Any, ...]) -> None:
         if self.current:
-            self.current.maps[path] = args[0] if isinstance(args[0], list | tuple) else args
+            self.current.maps[path] = args[0]
 
     def _feed_added(self, path: str, host: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         for name, module in self.added.items():
             if self.heads[name].path != path or (self._only_heads is not None and name not in self._only_heads):
                 continue
-            if not _fsdp.units([module]):
-                _follow(module, host)
-            inputs = Inputs(args, kwargs)
-            if isinstance(module, Branched):
-                if self.current is None:  # the head was called by itself, and nothing is recorded
-                    continue
-                inputs = Inputs((self.current.maps[module.features.module], *args), kwargs)
-                if self.damps and self.heads[name].consolidated:  # distillation must arrive undamped
-                    inputs = inputs.map(functools.partial(with_gradient_times, 1 / DAMPING))
-            if _starts_in_place(module) or _starts_in_place(host):
-                inputs = inputs.map(Tensor.clone)
+            if self.current is None and isinstance(module, Branched):  # the head was called by itself, with no maps
+                continue
+            _feeding.follow(module, host)
+            undamp = self.damps and self.heads[name].consolidated  # distillation must arrive in full
+            maps = self.current.maps if self.current else {}
+            inputs = _feeding.arguments(module, host, Inputs(args, kwargs), maps, undamp=undamp)
             with contextlib.suppress(_Enough):
                 module(*inputs.args, **inputs.kwargs)
         if self.current and self.current.captures == self._stop_after:
@@ -266,18 +269,3 @@ class Recorder:
 def _in_custom_function() -> bool:
     """Tell a reentrant checkpoint from a plain no_grad: only the first turns forward-mode AD off too."""
     return not torch._C._is_fwd_grad_enabled()  # type: ignore[attr-defined]
-
-
-def _starts_in_place(module: nn.Module) -> bool:
-    for part in module.modules():
-        if getattr(part, "inplace", False) or part._parameters:
-            return not part._parameters
-    return False
-
-
-def _follow(module: nn.Module, host: nn.Module) -> None:
-    """Move an added head to its host, since `model.to(...)` does not know of it."""
-    own, theirs = next(module.parameters(), None), next(host.parameters(), None)
-    if own is not None and theirs is not None and (own.device, own.dtype) != (theirs.device, theirs.dtype):
-        with torch.inference_mode(False):
-            module.to(theirs.device, theirs.dtype)

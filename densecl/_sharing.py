@@ -85,7 +85,7 @@ class FrozenWatch:
         ):
             return
         # Skipping a module would skip the hooks inside it. Lists and dicts of modules are never called.
-        hooked = [*student.layers, *(head.path for head in student.heads.values())]
+        hooked = [*student.layers, *student.recorder.tapped, *(head.path for head in student.heads.values())]
         skippable = path and type(module).forward is not nn.Module.forward
         if skippable and not any(inner.startswith(f"{path}.") for inner in hooked) and self._same(path, module):
             yield path, module

@@ -14,7 +14,7 @@ from torchvision.models import segmentation
 
 import densecl
 from densecl_adapters import FCN8s
-from tiny import STRENGTH, Net, assert_near, distilled, disturb, kl, observable, quadratic, weights
+from tiny import STRENGTH, Net, assert_near, distilled, disturb, kl, observable, prediction, quadratic, weights
 
 CLASSES = 6
 
@@ -51,10 +51,6 @@ MODELS = {
     "timm-resnet": lambda: timm.create_model("test_resnet", num_classes=CLASSES),
     "timm-vit": lambda: timm.create_model("test_vit", num_classes=CLASSES, img_size=64),
 }
-
-
-def prediction(returned):
-    return returned["out"] if isinstance(returned, dict) else returned[0] if isinstance(returned, tuple) else returned
 
 
 class Case:
@@ -174,7 +170,7 @@ def test_copies_of_the_model_work_and_feed_no_records(case):
 
 def test_torchvision_deeplab_shares_its_decoder_between_heads():
     cl = densecl.wrap(MODELS["torchvision-deeplab"](), {"street": "classifier"})
-    cl.add_head("depth", 1, kind="regression")
+    cl.add_head("depth", 1, kind="regression", branch=False)
     assert isinstance(cl.added["depth"], nn.Conv2d)
 
 

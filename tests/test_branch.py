@@ -7,16 +7,19 @@ import pytest
 import segmentation_models_pytorch as smp
 import torch
 import torch.nn.functional as F
+from torchvision.models import segmentation
 
 import densecl
 from densecl._branch import DAMPING
 from densecl_adapters import FCN8s
-from tiny import assert_near, disturb
+from tiny import assert_near, disturb, prediction
 
 MODELS = {
     "deeplab": lambda: smp.DeepLabV3Plus("resnet18", encoder_weights=None, classes=3, activation="softmax2d"),
     "pspnet": lambda: smp.PSPNet("tu-resnet18", encoder_weights=None, classes=3),
     "fcn8s": lambda: FCN8s(3, pretrained=False, width=1 / 8),
+    "lraspp": lambda: segmentation.lraspp_mobilenet_v3_large(weights_backbone=None, num_classes=3),
+    "torchvision": lambda: segmentation.deeplabv3_mobilenet_v3_large(weights_backbone=None, aux_loss=True),
 }
 
 
@@ -36,7 +39,8 @@ def test_a_branch_stays_in_budget_and_survives_growing_copying_saving_and_export
     cl, x = learner(name), torch.randn(2, 3, 64, 96)
     cl.add_head("new", 4)
     head = cl.added["new"]
-    assert 0 < count(head.lateral) + count(head.context) + count(head.merge) < 0.02 * count(cl.model)
+    assert 0 < count(head) - sum(map(count, [head.head, head.corrections, head.offset])) < 0.02 * count(cl.model)
+    assert not cl.eval()(x)["new"].any()
     disturb(head, 0.05)
     cl.consolidate([x])
     assert cl.regularizers["ewc"].importance["added.new.lateral.0.0.weight"].any()
@@ -57,8 +61,8 @@ def test_a_branch_stays_in_budget_and_survives_growing_copying_saving_and_export
     assert all(torch.equal(output, outputs[head]) for head, output in fresh.eval()(x).items())
     saved = pickle.dumps(cl.unwrap("new"))
     assert b"densecl" not in saved
-    assert_near(pickle.loads(saved)(x), outputs["new"])
-    assert_near(torch.export.export(cl.unwrap("new"), (x,)).module()(x), outputs["new"])
+    assert_near(prediction(pickle.loads(saved)(x)), outputs["new"])
+    assert_near(prediction(torch.export.export(cl.unwrap("new"), (x,)).module()(x)), outputs["new"])
 
 
 def test_shared_layers_get_a_damped_gradient_only_while_the_head_is_new():
@@ -90,6 +94,65 @@ def test_a_branch_trains_on_one_image_whose_coarsest_map_is_one_pixel():
     cl(torch.randn(1, 3, 32, 32))
     assert cl.heads["new"].branch and cl.loss(torch.zeros(1, 32, 32)).isfinite()
     assert all(module.training for module in cl.modules())
+
+
+@pytest.mark.parametrize(
+    ("create", "strides"),
+    [(segmentation.fcn_resnet50, [8, 8, 8, 4, 2]), (segmentation.lraspp_mobilenet_v3_large, [16, 16, 8, 4, 2])],
+)
+def test_a_branch_reads_every_stage_of_a_torchvision_backbone(create, strides):
+    cl, shapes = densecl.wrap(create(weights_backbone=None)).eval(), []
+    cl.add_head("new", 2)
+    for lateral in cl.added["new"].lateral:
+        lateral.register_forward_pre_hook(lambda module, args: shapes.append(args[0].shape))
+    cl(torch.randn(1, 3, 64, 64))
+    assert [64 // shape[-1] for shape in shapes] == strides
+    assert strides[0] * 2 ** len(cl.added["new"].context) == 32
+
+
+def test_the_teacher_feeds_an_old_branch_from_inside_a_frozen_backbone():
+    cl, x = learner("lraspp").eval(), torch.randn(2, 3, 64, 64)
+    cl.model.backbone.requires_grad_(False)
+    cl.add_head("new", 2)
+    disturb(cl.added, 0.05)
+    cl.consolidate([x])
+    for _ in range(2):  # the first pass checks the teacher's shortcuts
+        cl(x)
+        assert cl.penalty().item() < 1e-5
+    disturb(cl.added, 0.05)
+    cl(x)
+    cl.penalty()
+    assert cl.terms["distill"] > 1e-4
+
+
+def test_unwrap_keeps_torchvisions_outputs_and_refuses_a_model_it_cannot_wire():
+    class Checked(torch.nn.Identity):
+        def forward(self, x):
+            assert x.isfinite().all()
+            return x
+
+    cl, x = learner("torchvision"), torch.randn(1, 3, 32, 32)
+    cl.add_head("new", 2)
+    assert {name: each.shape[1] for name, each in cl.unwrap("new")(x).items()} == {"out": 2, "aux": 21}
+    cl.model.backbone["0"].append(Checked())
+    with pytest.raises(densecl.DenseCLError, match="can trace"):
+        cl.unwrap("new")
+
+
+@pytest.mark.parametrize("create", [lambda p: torch.optim.AdamW(p, 2e-3), lambda p: torch.optim.SGD(p, 0.1, 0.9)])
+def test_a_regression_branch_soon_reaches_values_far_from_zero(create):
+    cl, x = learner().train(), torch.randn(2, 3, 32, 32)
+    cl.add_head("depth", 1, "regression")
+    optimizer = create(cl.added.parameters())
+    schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0, 50)
+    for _ in range(50):
+        cl(x)
+        loss = cl.loss(torch.full((2, 32, 32), 4.0))
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+        schedule.step()
+    assert loss < 0.4
 
 
 def test_fine_tuning_copies_and_unknown_models_get_no_branch():

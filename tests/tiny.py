@@ -125,3 +125,7 @@ def assert_same_state(first, second):
 
 def state_of(cl):
     return copy.deepcopy(cl.state_dict())
+
+
+def prediction(returned):
+    return returned["out"] if isinstance(returned, dict) else returned[0] if isinstance(returned, tuple) else returned

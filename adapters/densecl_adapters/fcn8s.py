@@ -113,5 +113,5 @@ def densecl_head_layout(module: nn.Module) -> densecl.HeadLayout | None:
 def densecl_find_features(model: nn.Module, head: str) -> densecl.Features | None:
     if not isinstance(model, FCN8s) or head != "head":
         return None
-    layers = {2: model.head.score32, 1: model.head.score16, 0: model.head.score8}
-    return densecl.Features("head", {position: layer.in_channels for position, layer in layers.items()})
+    channels = {f"stages.{index}": _convolutions(stage)[-1].out_channels for index, stage in enumerate(model.stages)}
+    return densecl.Features(dict(reversed(channels.items())))

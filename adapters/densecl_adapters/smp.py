@@ -22,7 +22,6 @@ def densecl_find_features(model: Any, head: str) -> densecl.Features | None:
     if not usual or head != "segmentation_head":
         return None
     channels = model.encoder.out_channels  # the image's, then those at strides 2, 4, 8...
-    last = len(channels) - 1
-    read = {level: channels[level] for level in (last, 3, 2) if level <= last and channels[level]}
+    read = {level: channels[level] for level in range(len(channels) - 1, 0, -1) if channels[level]}
     halvings = int(model.encoder.output_stride).bit_length() - 1
-    return densecl.Features("decoder", read, image=0, context=max(0, 5 - halvings))
+    return densecl.Features(read, context=max(0, 5 - halvings), neck="decoder")
