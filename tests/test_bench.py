@@ -134,6 +134,20 @@ def test_a_killed_run_resumes_to_the_same_weights(data, tmp_path, monkeypatch):
     assert rest == ["again"] * 2
 
 
+@pytest.mark.parametrize(
+    ("architecture", "copy", "rate"),
+    [("pspnet", "", 2e-3), ("pspnet", 'copy = "colours"', 2e-4), (ARCH, "", 2e-4)],  # the last is too small
+)
+def test_the_default_has_its_high_rate_only_if_every_head_gets_a_branch(data, tmp_path, architecture, copy, rate):
+    (tmp_path / "short.toml").write_text(
+        re.sub(r"steps = \d+|epochs = 2", "steps = 1", SCENARIO).replace('copy = "colours"', copy)
+    )
+    results = bench(
+        str(tmp_path / "short.toml"), options(data, tmp_path, architectures=[architecture], methods=["default"])
+    )
+    assert results.runs[-1].learning_rate == pytest.approx(rate)
+
+
 def test_own_weights_take_the_place_of_the_first_task(data, tmp_path, monkeypatch):
     safetensors.torch.save_model(smp.PSPNet("tu-test_resnet", None, classes=3), tmp_path / "own.safetensors")
     taken = count_steps(monkeypatch)

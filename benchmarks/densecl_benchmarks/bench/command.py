@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import itertools
 import os
+from collections.abc import Sequence
 from pathlib import Path
 
 import msgspec
@@ -22,7 +23,7 @@ from ..evaluation import MEASURES
 from ..scenario import Method, Recipe, Scenario, read_scenario
 from ..storage import claimed
 from . import orders, report, schedule, tables
-from .methods import BASELINE, find_method, with_thesis_recipe
+from .methods import BASELINE, METHODS, find_method, paced, with_thesis_recipe
 from .networks import Architecture
 from .options import Options
 from .results import Results, TaskFacts
@@ -43,12 +44,12 @@ def bench(name: str, options: Options) -> dict[str, Results]:
     folder, experiments = options.out / Path(name).stem, {}
     console = Console(markup=False, highlight=False, emoji=False)
     for order, tasks in _orders(scenario, recipe, options).items():
-        for architecture in chosen if len(chosen) > 1 or options.weights else ():
-            dataclasses.replace(architecture, pretrained=False).build(tasks[0], recipe, options.weights)  # fails now
+        branched = {each: _every_head_gets_a_branch(each, tasks, recipe, options.weights) for each in chosen}
         results = Results(scenario.title or Path(name).stem, list(map(_facts, tasks)), recipe, validation, device.type)
+        start = functools.partial(Run, tasks, recipe=recipe, rate=0, seed=0, device=device, store=options.out / "runs")
         starts = [
-            (label, Run(tasks, architecture, recipe, method, 0, 0, device, options.out / "runs", options.weights))
-            for architecture, (label, method) in itertools.product(chosen, methods)
+            (label, start(each, method=paced(method, branched=branched[each]), weights=options.weights))
+            for each, (label, method) in itertools.product(chosen, methods)
         ]
         if schedule.place()[1] > 1:
             schedule.take_a_share(starts, results, options)
@@ -93,13 +94,23 @@ def _methods(scenario: Scenario, options: Options) -> list[tuple[str, Method]]:
     methods = []
     for name in dict.fromkeys([BASELINE, "frozen", *(options.methods or scenario.compare)]):
         method = find_method(name, scenario.methods, thesis=options.thesis)
-        # A grown head and a classifier get no side branch, which is what the higher rate is for.
-        if method.branch and (scenario.single_head or scenario.tasks[0].kind == "classification"):
-            method = msgspec.structs.replace(method, branch=False, rates=(1,))
         wrapped(nn.Linear(2, 2), {"check": densecl.Head("")}, _without_layers(method))  # bad options fail now
         balances = scenario.balances if method.regularizers and scenario.balances else [method.balance]
         methods += [(name, msgspec.structs.replace(method, balance=balance)) for balance in dict.fromkeys(balances)]
     return methods
+
+
+def _every_head_gets_a_branch(
+    architecture: Architecture, tasks: Sequence[TaskData], recipe: Recipe, weights: Path | None
+) -> bool:
+    """This builds the network, so one that cannot be built fails before any training."""
+    first, *later = tasks
+    model, head = dataclasses.replace(architecture, pretrained=False).build(first, recipe, weights)
+    if any(first.head in (each.head, each.task.copy) for each in later):
+        return False
+    cl = wrapped(model, {"first": head}, METHODS["default"])
+    cl.add_head("later", 2)
+    return bool(cl.heads["later"].branch)
 
 
 def _without_layers(method: Method) -> Method:

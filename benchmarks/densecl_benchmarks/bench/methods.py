@@ -58,3 +58,9 @@ def find_method(name: str, own: Mapping[str, Method], *, thesis: bool) -> Method
         for plugin in name.split("+"):
             densecl.check_choice("method", plugin, [*([] if "+" in name else known), *densecl.regularizers()])
     return known.get(name) or Method({plugin: {} for plugin in name.split("+")})
+
+
+def paced(method: Method, *, branched: bool) -> Method:
+    """The default's high learning rate is for side branches. Without one it would lose the old task."""
+    usual = msgspec.structs.replace(method, balance=None) == METHODS["default"]
+    return msgspec.structs.replace(method, rates=(1,)) if usual and not branched else method
