@@ -12,7 +12,7 @@ from torch import Tensor, fx, nn
 from ._heads import Features, HeadLayout, Kind
 
 BUDGET = 0.02  # of the shared parameters
-WIDTHS = range(128, 7, -8)
+WIDTHS = range(64, 7, -8)
 # A branch starts from nothing while the rest is only tuned, and one learning rate serves both. Small weights
 # before a normalisation make its steps count for more, and so does a bias that is the sum of many weights.
 START, OFFSET_WEIGHTS = 0.1, 128
