@@ -13,6 +13,7 @@ from ._heads import Features, HeadLayout, Kind
 
 BUDGET = 0.02  # of the shared parameters
 WIDTHS = range(64, 7, -8)
+NARROWEST = 16  # for a fine level, unless all are narrower
 # A branch starts from nothing while the rest is only tuned, and one learning rate serves both. Small weights
 # before a normalisation make its steps count for more, and so does a bias that is the sum of many weights.
 START, OFFSET_WEIGHTS = 0.1, 128
@@ -118,7 +119,8 @@ def with_gradient_times(factor: float, tensor: Tensor) -> Tensor:
 def _widths(features: Features, width: int) -> list[int]:
     """The two finest levels are narrower, as they have most of the pixels."""
     count = len(features.channels)
-    return [max(min(width, 16), width >> min(level, max(0, level + 3 - count))) for level in range(count)]
+    divisors = [1] * max(1, count - 2) + [2, 4]
+    return [max(min(width, NARROWEST), width // divisor) for divisor in divisors[:count]]
 
 
 def _block(inputs: int, outputs: int, kernel: int = 1) -> nn.Module:

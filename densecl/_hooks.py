@@ -79,6 +79,16 @@ class EvalMode(Hook):
             self.training, module.training = module.training, False
 
 
+class Tap(Hook):
+    """Notes a module's output or, before it, its first argument. `torch.compile` keeps this within its graph."""
+
+    def __init__(self, notes: dict[str, Any], key: str) -> None:
+        self._notes, self._key = notes, key
+
+    def __call__(self, module: nn.Module, args: Any, *output: Any) -> None:  # type: ignore[override]
+        self._notes[self._key] = (output or args)[0]
+
+
 class Handles:
     """A set of installed hooks, removed together or when their owner goes."""
 

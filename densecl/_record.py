@@ -46,7 +46,6 @@ class Record:
     returned: dict[str, Tensor] = field(default_factory=dict)
     raw_logits: dict[str, Tensor] = field(default_factory=dict)
     versions: dict[str, int] = field(default_factory=dict)
-    maps: dict[str, Any] = field(default_factory=dict)
     captures: int = 0
     frozen_calls: dict[str, Any] = field(default_factory=dict)
     teacher: Outputs | None = None

@@ -14,7 +14,7 @@ from ._activations import ActivationWatch
 from ._branch import DAMPING, Branched, with_gradient_times
 from ._errors import DenseCLError
 from ._heads import HeadInfo
-from ._hooks import EvalMode, Handles, MethodHook, strip_hooks
+from ._hooks import EvalMode, Handles, MethodHook, Tap, strip_hooks
 from ._inputs import Inputs
 from ._outputs import select_output, with_channels
 from ._parameters import ParameterTable
@@ -56,6 +56,7 @@ class Recorder:
         self.parallel, self.damps = False, True
         self.table = ParameterTable(root, lambda: None)
         self._handles = Handles()
+        self._maps: dict[str, Any] = {}
         self._watches: dict[str, ActivationWatch] = {}
         self._watching: set[str] = set()
         self._aside: list[Record] | None = None
@@ -75,6 +76,7 @@ class Recorder:
                 self.model(*inputs.args, **inputs.kwargs)
         finally:
             self._aside, self._stop_after, self._only_heads, self.current = outer
+            self._maps.clear()
         if not records:
             raise self._unseen()
         return records[0]
@@ -120,9 +122,9 @@ class Recorder:
         branches = [each for each in self.added.values() if isinstance(each, Branched)]
         self.tapped = {str(path) for each in branches if each.features.neck is None for path in each.features.channels}
         for path in self.tapped:
-            handles.after(self.model.get_submodule(path), MethodHook(self._see_map, path))
+            handles.after(self.model.get_submodule(path), Tap(self._maps, path))
         for path in {each.features.neck for each in branches if each.features.neck is not None}:
-            handles.before(self.model.get_submodule(path), MethodHook(self._see_listed_maps, path))
+            handles.before(self.model.get_submodule(path), Tap(self._maps, path))
         for branched in branches:
             handles.after(branched.scores, MethodHook(self._damp))
         for path in dict.fromkeys(self.heads[name].path for name in self.added):
@@ -153,6 +155,7 @@ class Recorder:
             raise DenseCLError("nn.DataParallel hides the batch from densecl. Use DistributedDataParallel.")
         if self._aside is None and self._modules != list(self.root.modules()):
             self.refresh()  # convert_sync_batchnorm, for one, replaces modules
+        self._maps.clear()  # a pass that raised has left some
         inputs = Inputs(args, dict(kwargs))
         if self.keeps_inputs and self._aside is None:
             inputs = inputs.map(lambda tensor: tensor.detach().clone())  # the teacher runs later
@@ -183,16 +186,8 @@ class Recorder:
         if self.current and self._aside is None:
             self.current.weights_version = self.table.version()
             self.last[self.current.grad_enabled] = self.current
-            self.current.maps.clear()
         self.current = None
-
-    def _see_map(self, path: str, module: nn.Module, args: Any, output: Tensor) -> None:
-        if self.current and self._recording(f"Layer {path!r}"):
-            self.current.maps[path] = output
-
-    def _see_listed_maps(self, path: str, module: nn.Module, args: tuple[Any, ...]) -> None:
-        if self.current:
-            self.current.maps[path] = args[0]
+        self._maps.clear()
 
     def _feed_added(self, path: str, host: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         for name, module in self.added.items():
@@ -202,8 +197,7 @@ class Recorder:
                 continue
             _feeding.follow(module, host)
             undamp = self.damps and self.heads[name].consolidated  # distillation must arrive in full
-            maps = self.current.maps if self.current else {}
-            inputs = _feeding.arguments(module, host, Inputs(args, kwargs), maps, undamp=undamp)
+            inputs = _feeding.arguments(module, host, Inputs(args, kwargs), self._maps, undamp=undamp)
             with contextlib.suppress(_Enough):
                 module(*inputs.args, **inputs.kwargs)
         if self.current and self.current.captures == self._stop_after:

@@ -155,6 +155,21 @@ def test_a_regression_branch_soon_reaches_values_far_from_zero(create):
     assert loss < 0.4
 
 
+def test_a_compiled_backbone_stays_one_graph_and_feeds_the_branch():
+    cl, x, sizes = learner("lraspp").eval(), torch.randn(2, 3, 32, 32), []
+    cl.add_head("new", 2)
+    disturb(cl.added, 0.05)
+
+    def backend(graph, inputs):
+        sizes.append(sum("conv2d" in str(node.target) for node in graph.graph.nodes))
+        return graph
+
+    compiled = torch.compile(cl, backend=backend)
+    for images in (x, -x):
+        assert_near(compiled(images)["new"], cl(images)["new"])
+    assert max(sizes) == sum(isinstance(each, torch.nn.Conv2d) for each in cl.model.backbone.modules())
+
+
 def test_fine_tuning_copies_and_unknown_models_get_no_branch():
     class Mine(smp.PSPNet):
         def forward(self, x):
