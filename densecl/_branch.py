@@ -37,6 +37,14 @@ class Readout(NamedTuple):
 LOGITS, VALUES = Readout(1.0, 16.0, every_level=True), Readout(0.25, 4.0, every_level=False)
 
 
+def useful_features(features: Features, kind: Kind) -> Features:
+    """A deep encoder's last map is about its old classes. For regression, pooling the one before it does better."""
+    if kind != "regression" or len(features.channels) < 4:
+        return features
+    channels: Any = dict(list(features.channels.items())[1:])
+    return dataclasses.replace(features, channels=channels, context=max(1, features.context))
+
+
 def affordable_width(features: Features, shared: int) -> int:
     """The most channels within the budget; 0 if the model is too small for a branch."""
 

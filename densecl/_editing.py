@@ -8,7 +8,7 @@ from typing import Any
 from torch import nn
 
 from . import _fsdp
-from ._branch import Branched, affordable_width
+from ._branch import Branched, affordable_width, useful_features
 from ._errors import DenseCLError, check_number
 from ._heads import Head, HeadInfo, HeadLayout, Kind
 from ._hooks import plain_copy
@@ -141,6 +141,7 @@ def _with_branch(
 ) -> nn.Module:
     """`module` as it is if no adapter knows the model, or if the model is too small."""
     features = registry().first("densecl_find_features", model=network.model, head=like.path)
+    features = features and useful_features(features, kind)
     if features and width is None:
         width = affordable_width(features, sum(each.numel() for each in network.shared_parameters().values()))
     if not features or not width:

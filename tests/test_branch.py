@@ -54,6 +54,7 @@ def test_a_branch_stays_in_budget_and_survives_growing_copying_saving_and_export
     assert_near(outputs["twin"], before)
     assert_near(outputs["new"][:, :4], before)
     assert outputs["depth"].shape == (2, 1, 64, 96)
+    assert len(cl.added["depth"].lateral) == (3 if name == "pspnet" else 4)
 
     cl.save(tmp_path / "state")
     fresh = densecl.wrap(MODELS[name]())
