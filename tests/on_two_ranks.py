@@ -141,7 +141,7 @@ def a_real_network_with_a_side_branch():
         both = [None, None]
         dist.all_gather_object(both, outcome(cl))
         assert_same(*both, 0)
-        assert both[0]["added.third.correction.bias"].all()
+        assert both[0]["added.third.offset.weight"].all()
 
 
 def main(folder):
