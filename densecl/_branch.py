@@ -68,7 +68,7 @@ class Branched(nn.Module):
         readout, widths = VALUES if kind == "regression" else LOGITS, _widths(features, width)
         self.features, self.width, self.widths = features, width, widths
         self.head = head if features.neck is None else _without_upsampling(head, layout)
-        self.lateral = nn.ModuleList(map(_block, features.channels.values(), widths))
+        self.lateral = nn.ModuleList(map(_block, features.channels.values(), widths, strict=False))
         self.context = nn.ModuleList(_block(width, width, 3) for _ in range(features.context))
         self.merge = nn.ModuleList(_block(each, each, 3) for each in widths)
         read = widths if readout.every_level else widths[-1:]

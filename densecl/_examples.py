@@ -29,7 +29,7 @@ class Packed(NamedTuple):
     dtype: str
 
     @classmethod
-    def of(cls, tensor: Tensor) -> "Packed":
+    def of(cls, tensor: Tensor) -> Packed:
         dtype = str(tensor.dtype).removeprefix("torch.")
         exact = tensor.detach() if tensor.is_floating_point() else tensor.long()
         exact = exact.to("cpu", memory_format=torch.contiguous_format, copy=True)
@@ -77,7 +77,7 @@ class Example:
         return vars(self) | {"tensors": [packed[1:] for packed in self.tensors]}
 
     @classmethod
-    def restore(cls, described: dict[str, Any], values: Named) -> "Example":
+    def restore(cls, described: dict[str, Any], values: Named) -> Example:
         tensors = [Packed(values[str(index)].cpu(), *rest) for index, rest in enumerate(described["tensors"])]
         fields: dict[str, Any] = described | {"tensors": tensors}
         return cls(**fields)

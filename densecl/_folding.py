@@ -4,7 +4,7 @@ import collections
 import copy
 import functools
 from collections.abc import Callable, Iterable
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -17,7 +17,6 @@ from torch.utils.weak import WeakIdKeyDictionary
 from ._hooks import Handles, Hook
 
 CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
-Result = TypeVar("Result")
 
 
 class _Readers(TorchFunctionMode):
@@ -38,7 +37,7 @@ class _Readers(TorchFunctionMode):
         return result
 
 
-def foldable_pairs(root: nn.Module, run: Callable[[], Result]) -> tuple[dict[str, str], Result]:
+def foldable_pairs[Result](root: nn.Module, run: Callable[[], Result]) -> tuple[dict[str, str], Result]:
     """Convolutions whose output, during `run`, only one batch normalisation reads, with that layer, by path.
 
     Also gives what `run` returned.

@@ -1,6 +1,6 @@
 """What a regularizer is given to work out a term: the last forward pass, and the teacher's view of it."""
 
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -14,8 +14,6 @@ from ._ranks import add_up, gathered
 from ._record import Outputs
 from ._teacher import Teacher
 from ._tensors import widened
-
-Value = TypeVar("Value")
 
 
 class Forward:
@@ -71,7 +69,7 @@ class Forward:
         parallel = self._network.recorder.last_record().parallel
         return add_up(sums.detach().clone(), parallel.group) if parallel and torch.is_grad_enabled() else sums.detach()
 
-    def gathered(self, value: Value) -> list[Value]:
+    def gathered[Value](self, value: Value) -> list[Value]:
         """The values of all ranks that share the batch."""
         parallel = self._network.recorder.last_record().parallel
         return gathered(value, parallel.group) if parallel and torch.is_grad_enabled() else [value]

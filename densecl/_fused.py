@@ -37,7 +37,7 @@ class _Group:
         new = iter(self.recycler.empty_like(missing) if self.recycler and missing else map(torch.empty_like, missing))
         outputs = [next(new) if output is None else output for output in existing]
         self.kernel.gradient(outputs, [output is not None for output in existing], scale)
-        return list(map(from_local, outputs, self.parameters))
+        return list(map(from_local, outputs, self.parameters, strict=False))
 
     def accumulate(self, scale: Tensor) -> None:
         before = [weight.grad for weight in self.parameters]

@@ -38,7 +38,7 @@ class ImageGradients(contextlib.ExitStack):
         self._moments = torch.zeros(2, dtype=torch.float64)  # the sums of each output's mean and mean square
         self._per_pass = VECTORISED_BYTES // max(1, sum(4 * value.numel() for value in parameters.values()))
 
-    def __enter__(self) -> "ImageGradients":
+    def __enter__(self) -> ImageGradients:
         self.enter_context(torch.inference_mode(False))
         self.enter_context(torch.enable_grad())
         self.enter_context(torch.autocast(self._network.device.type, enabled=False))  # float16 would underflow
@@ -94,7 +94,8 @@ class ImageGradients(contextlib.ExitStack):
             check_target(self._head, logits.expand(len(targets), *logits.shape[1:]), targets)
         if not logits.requires_grad:
             raise DenseCLError(f"The output of head {self._head.name!r} is detached from the model's weights.")
-        value = objective(logits, _rows(targets, rows))
+        # In one layout, because randn_like fills memory in order, and `_run` may have chosen channels-last.
+        value = objective(logits.contiguous(), _rows(targets, rows))
         gradients = torch.autograd.grad(value, list(self._parameters.values()), allow_unused=True)
         found = {
             name: each.to_dense() for name, each in zip(self._parameters, gradients, strict=True) if each is not None

@@ -4,7 +4,7 @@ import copy
 import itertools
 import weakref
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -13,11 +13,8 @@ from torch.utils.hooks import RemovableHandle
 from . import _fsdp
 from ._shards import is_sharded, whole
 
-Module = TypeVar("Module", bound=nn.Module)
-Function = TypeVar("Function", bound=Callable[..., Any])
 
-
-def eager(function: Function) -> Function:
+def eager[Function: Callable[..., Any]](function: Function) -> Function:
     """Keep `torch.compile` out of `function`, without importing the compiler now."""
     return torch._disable_dynamo(function)  # type: ignore[return-value]
 
@@ -122,7 +119,7 @@ def strip_hooks(root: nn.Module) -> None:
                 module._forward_hooks_always_called.pop(key, None)
 
 
-def plain_copy(root: Module, tensors: Callable[[Tensor], Tensor] | None = None) -> Module:
+def plain_copy[Module: nn.Module](root: Module, tensors: Callable[[Tensor], Tensor] | None = None) -> Module:
     """A deep copy without densecl's hooks or FSDP. `tensors` makes its parameters and buffers, if given."""
     memo: dict[int, Any] = {
         id(value): value.detach()  # deepcopy refuses the activations that some modules keep
@@ -141,6 +138,6 @@ def plain_copy(root: Module, tensors: Callable[[Tensor], Tensor] | None = None) 
     return duplicate
 
 
-def skeleton(root: Module) -> Module:
+def skeleton[Module: nn.Module](root: Module) -> Module:
     """A copy of the modules alone, which shares every parameter and buffer with `root`."""
     return plain_copy(root, lambda tensor: tensor)

@@ -1,7 +1,5 @@
 """Every hook that a plugin can implement. An implementation takes only the arguments that it needs."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 

@@ -66,7 +66,7 @@ class Inference:
                 outputs = self._variant(inputs, calls)
             except torch.OutOfMemoryError:
                 raise
-            except (RuntimeError, TypeError):  # .view() of a channels-last tensor, for one
+            except RuntimeError, TypeError:  # .view() of a channels-last tensor, for one
                 outputs = None
             if outputs and split in self._checked:
                 return outputs
@@ -109,7 +109,7 @@ def _candidates(plain: _Variant, pairs: dict[str, str], shared: frozenset[str]) 
 
 def _agree(quick: Outputs, plain: Outputs) -> bool:
     found, wanted = (tree_leaves((each.scores, each.features)) for each in (quick, plain))
-    return len(found) == len(wanted) and all(map(_close, found, wanted))
+    return len(found) == len(wanted) and all(map(_close, found, wanted, strict=False))
 
 
 def _close(found: object, wanted: object) -> bool:

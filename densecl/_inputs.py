@@ -36,10 +36,10 @@ class Inputs:
     def count(self) -> int:
         return self.shape[0] if self.shape else 0
 
-    def map(self, change: Callable[[Tensor], Tensor]) -> "Inputs":
+    def map(self, change: Callable[[Tensor], Tensor]) -> Inputs:
         return Inputs(*tree_map_only(Tensor, change, (self.args, self.kwargs)))
 
-    def rows(self, rows: Rows) -> "Inputs":
+    def rows(self, rows: Rows) -> Inputs:
         """The same call on some of the images."""
         return Inputs(*take_rows((self.args, self.kwargs), rows, self.count))
 

@@ -319,7 +319,7 @@ class Learner(nn.Module):
         }
         super()._load_from_state_dict(weights, prefix, metadata, strict, missing, *rest)
 
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "Learner":
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Learner:
         super()._apply(fn, recurse)
         self._move(fn)
         return self

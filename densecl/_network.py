@@ -41,7 +41,7 @@ class Network:
         vars(self).update(state)
         self.recorder = Recorder(self.root, self.heads, self.layers, trusted=self.trusted)
 
-    def on(self, root: nn.Module, heads: dict[str, HeadInfo] | None = None) -> "Network":
+    def on(self, root: nn.Module, heads: dict[str, HeadInfo] | None = None) -> Network:
         """A network like this one, on a copy of its `root`."""
         return Network(root, dict(self.heads if heads is None else heads), self.layers, trusted=self.trusted)
 

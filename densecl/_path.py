@@ -95,7 +95,7 @@ class _Step:
         fused = len({(weight.device, weight.dtype) for weight in self._weights}) == 1 and all(
             is_dense(weight) and weight.numel() and weight.dtype == sum_dtype(weight.dtype) for weight in self._weights
         )
-        terms = list(map(Term, self._weights, self._slopes, self._before))
+        terms = list(map(Term, self._weights, self._slopes, self._before, strict=False))
         self._kernel: QuadraticKernel = (backend(self._weights) if fused else portable).Quadratic(terms)
         self._minus_one = self._slopes[0].new_tensor(-1)
 

@@ -1,12 +1,11 @@
 """The few collective calls that densecl makes. In a single process each of them does nothing."""
 
 from collections.abc import Iterable
-from typing import Any, TypeVar
+from typing import Any
 
 import torch.distributed as dist
 from torch import Tensor
 
-Value = TypeVar("Value")
 BUCKET_BYTES = 2**28
 
 
@@ -19,7 +18,7 @@ def place() -> tuple[int, int]:
     return (dist.get_rank(), dist.get_world_size()) if is_distributed() else (0, 1)
 
 
-def gathered(value: Value, group: Any = None) -> list[Value]:
+def gathered[Value](value: Value, group: Any = None) -> list[Value]:
     """Every rank's value, in the ranks' order."""
     if not is_distributed():
         return [value]

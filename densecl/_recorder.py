@@ -22,7 +22,7 @@ from ._record import Record
 from ._resting import resting
 from ._tensors import version
 
-_owners: weakref.WeakValueDictionary[int, "Recorder"] = weakref.WeakValueDictionary()
+_owners: weakref.WeakValueDictionary[int, Recorder] = weakref.WeakValueDictionary()
 
 
 class _Enough(Exception):

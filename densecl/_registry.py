@@ -5,7 +5,7 @@ import importlib.metadata
 import inspect
 import warnings
 from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import pluggy
 import torch
@@ -13,8 +13,6 @@ import torch
 from ._errors import DenseCLError, PluginError, check_choice, unknown
 from ._hookspecs import Providers, hookimpl
 from ._regularizer import Regularizer
-
-Plugin = TypeVar("Plugin")
 
 
 class Manager(pluggy.PluginManager):
@@ -47,7 +45,7 @@ class Manager(pluggy.PluginManager):
                 continue
             try:
                 result = implementation.function(*(arguments[key] for key in implementation.argnames))
-            except (PluginError, torch.OutOfMemoryError):  # training frameworks catch the second by its type
+            except PluginError, torch.OutOfMemoryError:  # training frameworks catch the second by its type
                 raise
             except Exception as error:
                 cause = str(error) if isinstance(error, DenseCLError) else f"{type(error).__name__}: {error}"
@@ -128,7 +126,7 @@ def registry() -> Registry:
     return Registry()
 
 
-def register(plugin: Plugin) -> Plugin:
+def register[Plugin](plugin: Plugin) -> Plugin:
     """Add a `Regularizer` subclass, or a module or object with `@hookimpl` functions. Works as a decorator."""
     named: Any = plugin if hasattr(plugin, "__name__") else type(plugin)
     name = named.__name__ if inspect.ismodule(named) else f"{named.__module__}:{named.__qualname__}"

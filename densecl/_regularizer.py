@@ -1,7 +1,5 @@
 """The base class of every method."""
 
-from __future__ import annotations
-
 import inspect
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, ClassVar

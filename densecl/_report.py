@@ -1,7 +1,5 @@
 """What protection is doing to a network: `cl.report()`."""
 
-from __future__ import annotations
-
 import collections
 import math
 from collections.abc import Iterable, Mapping
@@ -77,10 +75,10 @@ def _table(corner_label: str, columns: Mapping[str, Mapping[str, float]]) -> str
     names = list(dict.fromkeys(name for values in columns.values() for name in values))
     width = max(map(len, [corner_label, *names]))
     widths = {title: max(len(title), 8) + 2 for title in columns}
-    lines = [corner_label.ljust(width) + "".join(map(str.rjust, widths, widths.values()))]
+    lines = [corner_label.ljust(width) + "".join(map(str.rjust, widths, widths.values(), strict=False))]
     for name in names:
         cells = (f"{values[name]:.2%}" if name in values else "" for values in columns.values())
-        lines.append(name.ljust(width) + "".join(map(str.rjust, cells, widths.values())))
+        lines.append(name.ljust(width) + "".join(map(str.rjust, cells, widths.values(), strict=False)))
     return "\n".join(lines)
 
 

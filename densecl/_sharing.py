@@ -23,13 +23,13 @@ class FrozenCall:
     inputs: Inputs
     output: Any
 
-    def rows(self, rows: Rows, count: int) -> "FrozenCall":
+    def rows(self, rows: Rows, count: int) -> FrozenCall:
         args, kwargs, output = take_rows((self.inputs.args, self.inputs.kwargs, self.output), rows, count)
         return FrozenCall(Inputs(args, kwargs), output)
 
     def matches(self, inputs: Inputs) -> bool:
         ours, theirs = self.inputs.leaves, inputs.leaves
-        return len(ours) == len(theirs) and all(map(_equal, ours, theirs))
+        return len(ours) == len(theirs) and all(map(_equal, ours, theirs, strict=False))
 
 
 def _equal(first: Any, second: Any) -> bool:

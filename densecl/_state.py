@@ -91,7 +91,7 @@ def below(prefix: str, state: Named) -> dict[str, Tensor]:
 
 
 def check_growth(name: str, state: Tensor, weight: Tensor) -> None:
-    if state.ndim != weight.ndim or any(map(int.__gt__, state.shape, weight.shape)):
+    if state.ndim != weight.ndim or any(map(int.__gt__, state.shape, weight.shape, strict=False)):
         raise DenseCLError(f"{name} was protected as {tuple(state.shape)} but is {tuple(weight.shape)}.")
 
 

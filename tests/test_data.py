@@ -1,9 +1,9 @@
 """Files as people really have them give exact labels, or an error that names the file."""
 
 import shutil
+import sys
 import unicodedata
 
-import h5py
 import numpy as np
 import pytest
 import torch
@@ -208,7 +208,14 @@ def test_ade20k(tmp_path):
     assert_labels(data, stripes(255, 0, 149))
 
 
+def test_nyuv2_without_h5py_names_the_extra(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "h5py", None)
+    with pytest.raises(DenseCLError, match=r"pip install .*h5py"):
+        read(tmp_path, "nyuv2")
+
+
 def test_nyuv2(tmp_path):
+    h5py = pytest.importorskip("h5py")
     with h5py.File(tmp_path / "nyu_depth_v2_labeled.mat", "w") as file:
         file["images"] = np.stack([photo(index).T for index in range(3)])
         file["depths"] = np.stack([stripes(1.5, 0, dtype=np.float32).T] * 3)

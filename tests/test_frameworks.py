@@ -6,7 +6,6 @@ import runpy
 from pathlib import Path
 
 import lightning
-import onnxruntime
 import pytest
 import segmentation_models_pytorch as smp
 import torch
@@ -181,5 +180,6 @@ def test_an_unwrapped_head_goes_through_export_and_onnx(create):
     program = torch.export.export(cl.unwrap("depth"), (x,))
     assert_near(program.module()(x), wanted)
     model = torch.onnx.export(program, (x,), dynamo=True, verbose=False).model_proto
+    onnxruntime = pytest.importorskip("onnxruntime")
     session = onnxruntime.InferenceSession(model.SerializeToString(), providers=["CPUExecutionProvider"])
     assert_near(torch.from_numpy(session.run(None, {session.get_inputs()[0].name: x.numpy()})[0]), wanted)

@@ -24,7 +24,7 @@ class FCN8s(nn.Module):
         stages = [[max(1, round(width * channels)) for channels in stage] for stage in STAGES]
         inputs = [3] + [stage[-1] for stage in stages]
         hidden = max(1, round(width * 4096))
-        self.stages = nn.ModuleList(map(_stage, inputs, stages))
+        self.stages = nn.ModuleList(map(_stage, inputs, stages, strict=False))
         # Padding keeps every map centred on the image, in place of the original's 100-pixel border and crops.
         self.fc6 = nn.Sequential(nn.Conv2d(inputs[5], hidden, 7, padding=3), nn.ReLU(inplace=True), nn.Dropout())
         self.fc7 = nn.Sequential(nn.Conv2d(hidden, hidden, 1), nn.ReLU(inplace=True), nn.Dropout())

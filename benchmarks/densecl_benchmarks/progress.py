@@ -1,15 +1,12 @@
 """Progress bars: on a terminal, and never in a log."""
 
 from collections.abc import Iterable
-from typing import TypeVar
 
 from rich.console import Console
 from rich.markup import escape
 from rich.progress import track
 
-Each = TypeVar("Each")
 
-
-def shown(items: Iterable[Each], label: str, total: int | None = None) -> Iterable[Each]:
+def shown[Each](items: Iterable[Each], label: str, total: int | None = None) -> Iterable[Each]:
     console = Console(stderr=True)
     return track(items, escape(label), total, console=console, transient=True, disable=not console.is_terminal)

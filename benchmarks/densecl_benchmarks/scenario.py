@@ -1,10 +1,10 @@
 """What a scenario file says: its tasks, how they are trained, and any methods of its own."""
 
+import tomllib
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import msgspec
-import tomli
 
 import densecl
 from densecl import DenseCLError
@@ -155,7 +155,7 @@ def read_scenario(name: str) -> Scenario:
     try:
         if path.stat().st_size > LARGEST_FILE:
             raise ValueError("a scenario file may have 1 MB at most")
-        tables = tomli.loads(path.read_text(encoding="utf-8-sig"))
+        tables = tomllib.loads(path.read_text(encoding="utf-8-sig"))
         shared = msgspec.convert(tables.pop("every_task", {}), dict[str, Any])
         tasks = [shared | task for task in msgspec.convert(tables.get("tasks", []), list[dict[str, Any]])]
         return msgspec.convert(tables | {"tasks": tasks}, Scenario)

@@ -91,14 +91,17 @@ def _quadratic_block(
     BLOCK: tl.constexpr,
 ) -> None:
     index = (tl.program_id(0) - tl.load(row + 5)) * BLOCK + tl.arange(0, BLOCK)
-    inside = index < tl.load(row + 3)
+    size = tl.load(row + 3)
+    inside = index < size
     weight = tl.load(tl.load(row).to(tl.pointer_type(WEIGHT)) + index, inside, other=0.0).to(STATE)
     offset = weight - tl.load(tl.load(row + 2).to(tl.pointer_type(STATE)) + index, inside, other=0.0)
     address = tl.load(row + 1)
-    pull = offset * tl.load(address.to(tl.pointer_type(STATE)) + index, inside & (address != 0), other=1.0)
+    # Each mask is one comparison: Triton's interpreter turns a block of booleans & a single one into integers.
+    weighted = index < tl.where(address != 0, size, 0)
+    pull = offset * tl.load(address.to(tl.pointer_type(STATE)) + index, weighted, other=1.0)
     if GRADIENT:
         output = tl.load(results + 2 * term).to(tl.pointer_type(WEIGHT)) + index
-        before = tl.load(output, inside & (tl.load(results + 2 * term + 1) != 0), other=0.0).to(STATE)
+        before = tl.load(output, index < size * tl.load(results + 2 * term + 1), other=0.0).to(STATE)
         tl.store(output, (before + pull * tl.load(scale).to(STATE)).to(WEIGHT), inside)
     else:
         tl.store(results + tl.program_id(0), tl.sum(pull * offset).to(results.dtype.element_ty))

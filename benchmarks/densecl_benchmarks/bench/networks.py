@@ -30,7 +30,7 @@ class Architecture:
     pretrained: bool = True
 
     @classmethod
-    def parse(cls, text: str, *, pretrained: bool) -> "Architecture":
+    def parse(cls, text: str, *, pretrained: bool) -> Architecture:
         decoder, _, encoder = text.partition(":")
         densecl.check_choice("architecture", decoder.lower(), DECODERS)
         if encoder and decoder.lower() == "fcn8s":

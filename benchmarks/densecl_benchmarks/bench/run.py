@@ -54,7 +54,7 @@ class Run:
     store: Path
     weights: Path | None = None
 
-    def alone(self, task: TaskData) -> "Run":
+    def alone(self, task: TaskData) -> Run:
         """The run that trains a fresh network on `task`. All methods and scenarios share it."""
         later: dict[str, Any] = {"optimizer": "adamw", "learning_rate": None, "warm_start": 0.0}
         recipe = msgspec.structs.replace(self.recipe, **later)

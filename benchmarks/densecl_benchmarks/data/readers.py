@@ -117,8 +117,15 @@ def ade20k(folder: Path, task: Task, split: str) -> Split:
 
 
 def nyuv2(folder: Path, task: Task, split: str) -> Split:
-    import h5py
     from scipy.io import loadmat
+
+    try:
+        import h5py
+    except ImportError as error:
+        raise DenseCLError(
+            "NYUv2's .mat file needs h5py, which has no build for Python 3.15. "
+            'On Python 3.14, run pip install ".[h5py]" in the clone.'
+        ) from error
 
     frames, splits = folder / "nyu_depth_v2_labeled.mat", folder / "splits.mat"
 

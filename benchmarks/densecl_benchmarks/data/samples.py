@@ -45,7 +45,7 @@ class Samples:
     def __len__(self) -> int:
         return len(self.rows)
 
-    def __getitem__(self, index: slice | np.ndarray) -> "Samples":
+    def __getitem__(self, index: slice | np.ndarray) -> Samples:
         return dataclasses.replace(self, rows=self.rows[index])
 
     def labels(self) -> np.ndarray:
@@ -61,7 +61,7 @@ class Samples:
         """For each sample, whether its target holds an id that is True in `wanted`."""
         return np.array([wanted[self.targets[row]].any() for row in self.rows], bool)
 
-    def batches(self, size: int) -> Iterator["Samples"]:
+    def batches(self, size: int) -> Iterator[Samples]:
         return (self[start : start + size] for start in range(0, len(self), size))
 
 

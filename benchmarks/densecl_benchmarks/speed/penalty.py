@@ -113,7 +113,7 @@ def _foreach(weights: Any, importance: list[Tensor], anchors: list[Tensor]) -> T
     torch._foreach_add_([weight.grad for weight in weights], pulls, alpha=2 * STRENGTH)
     if weights[0].is_cpu:  # where a dot product is quicker, and a norm of 100M floats is off by a tenth
         left, right = ([part for each in side for part in each.flatten().split(2**22)] for side in (offsets, pulls))
-        return STRENGTH * torch.stack(list(map(torch.dot, left, right))).sum()
+        return STRENGTH * torch.stack(list(map(torch.dot, left, right, strict=False))).sum()
     torch._foreach_mul_(offsets, pulls)
     return STRENGTH * torch.stack(torch._foreach_norm(offsets, 1)).sum()
 
