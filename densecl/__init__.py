@@ -13,6 +13,7 @@ from ._inputs import Inputs
 from ._learner import Learner
 from ._losses import class_labels, old_scores, supervised_loss
 from ._memory import Memory
+from ._overshoot import task_gradient
 from ._path import Path
 from ._quadratic import Quadratic
 from ._registry import plugins, register, regularizers
@@ -60,5 +61,6 @@ __all__ = [
     "regularizers",
     "spread",
     "supervised_loss",
+    "task_gradient",
     "wrap",
 ]

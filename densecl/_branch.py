@@ -159,7 +159,7 @@ def _resized(values: Tensor, size: Sequence[int]) -> Tensor:
 
 
 def _without_upsampling(head: nn.Module, layout: HeadLayout) -> nn.Module:
-    children = list(head._modules)
+    children = [name for name, _ in head.named_children()]
     if isinstance(head, nn.Sequential) and layout.scores in children:
         return nn.Sequential(*list(head)[: children.index(layout.scores) + 1])
     return head

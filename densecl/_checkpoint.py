@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from . import _files
+from ._compat import COMPILED_PREFIX
 from ._editing import add_head, set_channels
 from ._errors import DenseCLError
 from ._heads import VOID, HeadInfo
@@ -28,7 +29,6 @@ from ._tensors import from_json, to_json
 FORMAT = 1
 PREFIX = "densecl."
 MANIFEST = f"{PREFIX}manifest"
-COMPILED = "_orig_mod."
 TEACHER = f"{PREFIX}teacher."
 SAVED_FIELDS = [field.name for field in dataclasses.fields(HeadInfo) if field.name != "layout"]
 
@@ -109,8 +109,8 @@ def without_wrappers(state: Mapping[str, Tensor], own: Iterable[str]) -> Mapping
     outer = next((name.removesuffix(MANIFEST) for name in state if name.endswith(MANIFEST)), "")
     if outer and not set(outer.split(".")) - {"module", "_orig_mod", ""}:
         state = below(outer, state)
-    if any(COMPILED in name for name in state) and not any(COMPILED in name for name in own):
-        state = {name.replace(COMPILED, ""): tensor for name, tensor in state.items()}
+    if any(COMPILED_PREFIX in name for name in state) and not any(COMPILED_PREFIX in name for name in own):
+        state = {name.replace(COMPILED_PREFIX, ""): tensor for name, tensor in state.items()}
     return state
 
 

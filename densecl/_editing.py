@@ -7,13 +7,13 @@ from typing import Any
 
 from torch import nn
 
-from . import _fsdp
 from ._branch import Branched, affordable_width, useful_features
 from ._errors import DenseCLError, check_number
 from ._heads import Head, HeadInfo, HeadLayout, Kind
 from ._hooks import plain_copy
 from ._layout import count_channels, infer_layout, without_activation
 from ._network import Network, find_module
+from ._parallel import shard_like
 from ._registry import registry
 from ._shards import is_sharded
 from ._surgery import Replacements, new_head, resize_head, start_as_background
@@ -130,7 +130,7 @@ def add_head(
         **settings,
     )
     if sharded := network.recorder.table.sharded_modules():
-        _fsdp.shard_like(module, sharded)
+        shard_like(module, sharded)
     network.added[name] = module.train(network.model.training)
     network.heads[name] = head
     network.recorder.refresh()

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_flatten, tree_map, tree_unflatten
 
 from ._batches import required
+from ._compat import tree_flatten, tree_map, tree_unflatten
 from ._errors import DenseCLError
 from ._heads import HeadInfo
 from ._inputs import Inputs

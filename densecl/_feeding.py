@@ -7,15 +7,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from . import _fsdp
 from ._branch import DAMPING, Branched, with_gradient_times
+from ._compat import fsdp_units, own_parameters
 from ._inputs import Inputs
 
 
 def follow(module: nn.Module, host: nn.Module) -> None:
     """Move an added head to its host, since `model.to(...)` does not know of it."""
     own, theirs = next(module.parameters(), None), next(host.parameters(), None)
-    if own is None or theirs is None or _fsdp.units([module]):
+    if own is None or theirs is None or fsdp_units([module]):
         return
     if (own.device, own.dtype) != (theirs.device, theirs.dtype):
         with torch.inference_mode(False):
@@ -34,6 +34,6 @@ def arguments(module: nn.Module, host: nn.Module, inputs: Inputs, maps: Mapping[
 
 def _starts_in_place(module: nn.Module) -> bool:
     for part in module.modules():
-        if getattr(part, "inplace", False) or part._parameters:
-            return not part._parameters
+        if getattr(part, "inplace", False) or own_parameters(part):
+            return not own_parameters(part)
     return False

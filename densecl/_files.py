@@ -12,8 +12,8 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
+from ._compat import is_copy_on_write
 from ._errors import DenseCLError
-from ._tensors import is_shared
 
 Location = str | os.PathLike[str]
 ABANDONED_AFTER = 3600  # seconds. A younger partial file may be another process's.
@@ -25,7 +25,7 @@ def write(path: Path, tensors: Mapping[str, Tensor], metadata: dict[str, str] | 
     for name, tensor in tensors.items():
         if not isinstance(tensor, Tensor):
             raise DenseCLError(f"Only tensors can be saved, and {name} is a {type(tensor).__name__}.")
-        tensor = tensor.detach().to("cpu", copy=is_shared(tensor)).contiguous()
+        tensor = tensor.detach().to("cpu", copy=is_copy_on_write(tensor)).contiguous()
         storage = tensor.untyped_storage()
         # safetensors refuses tied weights and parts of a larger tensor.
         plain[name] = tensor.clone() if storage.data_ptr() in seen else tensor

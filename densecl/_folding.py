@@ -8,12 +8,19 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.utils.fusion import fuse_conv_bn_weights
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakIdKeyDictionary
 
+from ._compat import (
+    BatchNorm,
+    convolution_forward,
+    forward_hooks,
+    own_parameters,
+    pack_weight,
+    packed_convolution,
+    tree_leaves,
+)
 from ._hooks import Handles, Hook
 
 CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
@@ -91,7 +98,9 @@ def speed_up(root: nn.Module, pairs: dict[str, str], untouched: Iterable[nn.Modu
             convolution.forward = _Packed(original, norm)
         elif norm is not None:
             weight, bias = _folded(original, norm)
-            convolution.forward = functools.partial(original._conv_forward, weight=weight, bias=bias)
+            convolution.forward = functools.partial(
+                convolution_forward(type(original))[1], original, weight=weight, bias=bias
+            )
 
 
 def _folded(convolution: Any, norm: Any) -> tuple[Tensor, Tensor | None]:
@@ -102,24 +111,20 @@ def _folded(convolution: Any, norm: Any) -> tuple[Tensor, Tensor | None]:
 
 
 def _is_plain_convolution(module: nn.Module) -> bool:
-    kind: Any = type(module)
-    plain = any(
-        (kind.forward, getattr(kind, "_conv_forward", None)) == (each.forward, each._conv_forward)
-        for each in CONVOLUTIONS
-    )
-    return plain and _is_untouched(module) and "weight" in module._parameters
+    plain = convolution_forward(type(module)) in map(convolution_forward, CONVOLUTIONS)
+    return plain and _is_untouched(module) and "weight" in own_parameters(module)
 
 
 def _is_untouched(module: nn.Module) -> bool:
-    hooks = [*module._forward_hooks.values(), *module._forward_pre_hooks.values()]
+    hooks = forward_hooks(module).values()
     return "forward" not in vars(module) and all(isinstance(hook, Hook) for hook in hooks)
 
 
 def _after_norm(module: Any) -> Callable[[Tensor], Tensor] | None:
     """What a batch normalisation still has to do once it is folded. None if `module` cannot be."""
-    if not isinstance(module, _BatchNorm) or module.running_mean is None or not _is_untouched(module):
+    if not isinstance(module, BatchNorm) or module.running_mean is None or not _is_untouched(module):
         return None
-    if type(module).forward in (_BatchNorm.forward, nn.SyncBatchNorm.forward):
+    if type(module).forward in (BatchNorm.forward, nn.SyncBatchNorm.forward):
         return nn.Identity().forward
     return getattr(module, "act", None) if type(module).__name__ == "BatchNormAct2d" else None  # timm's
 
@@ -153,13 +158,12 @@ class _Packed:
         self._recent.append(shape)
         if shape != self._shape and len(set(self._recent)) == 1:
             weight, self._bias = _folded(self._convolution, self._norm)
-            self._weight = torch.ops.mkldnn._reorder_convolution_weight(weight, *self._settings, shape)
+            self._weight = pack_weight(weight, self._settings, shape)
             self._shape = shape
         output: Tensor
         if shape == self._shape:
-            packed = (self._weight, self._bias, *self._settings)
-            output = torch.ops.mkldnn._convolution_pointwise(images, *packed, "none", [], "")
+            output = packed_convolution(images, self._weight, self._bias, self._settings)
         else:
             output = self._convolution.forward(images)
-            output = output if self._norm is None else _BatchNorm.forward(self._norm, output)
+            output = output if self._norm is None else BatchNorm.forward(self._norm, output)
         return output

@@ -11,14 +11,14 @@ from typing import Any, cast
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import queue_callback
 
+from ._compat import has_gradient_hooks, version, writes_grad
 from ._errors import DenseCLError
-from ._hooks import after_backward, writes_grad
 from ._kernels import Backend, Recycler, Term, backend, is_dense, portable
 from ._overshoot import Pull
 from ._ranks import is_distributed
 from ._shards import from_local, is_sharded, local, over_shards
-from ._tensors import version
 
 
 class _Group:
@@ -114,34 +114,30 @@ def fused_penalty(plan: Plan, strength: float) -> Tensor:
 class _Penalty(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, plan: Plan, strength: float, *parameters: Tensor) -> Tensor:
-        ctx.plan, ctx.strength, ctx.version = plan, strength, sum([weight._version for weight in parameters])
+        ctx.plan, ctx.strength, ctx.version = plan, strength, sum(map(version, parameters))
         return plan.value() * strength
 
     @staticmethod
     def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
         plan: Plan = ctx.plan
-        if ctx.version != sum([weight._version for weight in plan.parameters]):
+        if ctx.version != sum(map(version, plan.parameters)):
             raise DenseCLError("The weights changed between penalty() and backward(). Call penalty() again.")
         slope = scale * (2 * ctx.strength)
         into_grad = writes_grad()
         if into_grad:
             # Twice, to come after DDP's own callback, which writes the averaged gradients.
-            after_backward(functools.partial(after_backward, plan.pull.begin(scale.detach(), ctx.strength)))
+            queue_callback(functools.partial(queue_callback, plan.pull.begin(scale.detach(), ctx.strength)))
         if torch.is_grad_enabled():  # create_graph=True
             terms = plan.pull.terms
             return None, None, *(slope * portable.importance_of(t) * (t.weight - t.anchor) for t in terms)
-        if into_grad and not is_distributed() and not _has_hooks(plan.parameters):
-            after_backward(functools.partial(_accumulate, plan, slope))
+        if into_grad and not is_distributed() and not any(map(has_gradient_hooks, plan.parameters)):
+            queue_callback(functools.partial(_accumulate, plan, slope))
             return (None,) * (2 + len(plan.parameters))
         return (
             None,
             None,
             *(each for group in plan.groups for each in group.gradients(slope, [None] * len(group.terms))),
         )
-
-
-def _has_hooks(parameters: list[Tensor]) -> bool:
-    return any(weight._backward_hooks or weight._post_accumulate_grad_hooks for weight in parameters)
 
 
 def _accumulate(plan: Plan, slope: Tensor) -> None:

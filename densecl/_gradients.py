@@ -105,9 +105,9 @@ class ImageGradients(contextlib.ExitStack):
             self._weights_in_use += self._totals[name].numel()
         totals, slopes = [self._totals[name] for name in found], list(found.values())
         if found and power == 2:
-            torch._foreach_addcmul_(totals, slopes, slopes)
+            torch.foreach.addcmul_(totals, slopes, slopes)
         elif found:
-            torch._foreach_add_(totals, torch._foreach_abs(slopes))
+            torch.foreach.add_(totals, torch.foreach.abs(slopes))
         self._count(logits)
 
     def _run(self, image: Inputs) -> Record:

@@ -1,7 +1,9 @@
 """Forward hooks that never travel with a copy of the model, and copies without them."""
 
 import copy
+import functools
 import itertools
+import sys
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -10,13 +12,22 @@ import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
-from . import _fsdp
+from ._compat import forward_hooks, remove_forward_hook, without_fsdp
 from ._shards import is_sharded, whole
 
 
 def eager[Function: Callable[..., Any]](function: Function) -> Function:
-    """Keep `torch.compile` out of `function`, without importing the compiler now."""
-    return torch._disable_dynamo(function)  # type: ignore[return-value]
+    """Keep `torch.compile` out of `function`, without importing the compiler, which is slow."""
+    disabled = None
+
+    @functools.wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        nonlocal disabled
+        if disabled is None and "torch._dynamo" in sys.modules:  # until then, nothing can be compiling
+            disabled = torch.compiler.disable(function)
+        return (disabled or function)(*args, **kwargs)
+
+    return call  # type: ignore[return-value]
 
 
 def recompile() -> None:
@@ -29,16 +40,6 @@ def recompile() -> None:
     config.skip_nnmodule_hook_guards = False
     if convert_frame.input_codes.seen:  # resetting is slow, even when nothing was compiled
         torch.compiler.reset()
-
-
-def after_backward(callback: Callable[[], None]) -> None:
-    """From within a backward pass, run `callback` at its end."""
-    torch.autograd.Variable._execution_engine.queue_callback(callback)
-
-
-def writes_grad() -> bool:
-    """Whether the running backward pass is a `backward()` without inputs=, and not `autograd.grad`."""
-    return bool(torch.autograd._is_checkpoint_valid())
 
 
 class Hook:
@@ -111,12 +112,9 @@ def _remove(handles: list[RemovableHandle]) -> None:
 def strip_hooks(root: nn.Module) -> None:
     """Remove densecl's hooks, live or dead, and leave the user's."""
     for module in root.modules():
-        for hooks in (module._forward_pre_hooks, module._forward_hooks):
-            for key in [key for key, hook in hooks.items() if isinstance(hook, Hook)]:
-                del hooks[key]
-                module._forward_pre_hooks_with_kwargs.pop(key, None)
-                module._forward_hooks_with_kwargs.pop(key, None)
-                module._forward_hooks_always_called.pop(key, None)
+        for handle, hook in forward_hooks(module).items():
+            if isinstance(hook, Hook):
+                remove_forward_hook(module, handle)
 
 
 def plain_copy[Module: nn.Module](root: Module, tensors: Callable[[Tensor], Tensor] | None = None) -> Module:
@@ -132,7 +130,7 @@ def plain_copy[Module: nn.Module](root: Module, tensors: Callable[[Tensor], Tens
             memo[id(tensor)] = tensors(tensor)
         elif is_sharded(tensor):
             memo[id(tensor)] = nn.Parameter(whole(tensor).clone(), tensor.requires_grad)
-    with _fsdp.disguised(root):
+    with without_fsdp(root):
         duplicate = copy.deepcopy(root, memo)
     strip_hooks(duplicate)
     return duplicate

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map
 
+from ._compat import tree_leaves, tree_map
 from ._folding import foldable_pairs, speed_up
 from ._hooks import skeleton
 from ._inputs import Inputs

@@ -7,7 +7,8 @@ from typing import Any
 
 import torch.nn.functional as F
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map_only
+
+from ._compat import tree_leaves, tree_map_only
 
 Rows = slice | list[int] | Tensor
 

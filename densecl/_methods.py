@@ -7,8 +7,8 @@ from typing import Any
 
 import pluggy
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map
 
+from ._compat import tree_map
 from ._errors import DenseCLError, PluginError, unknown
 from ._hookspecs import LifeCycle, hookimpl
 from ._registry import Manager, registry

@@ -137,7 +137,7 @@ def _unscale(optimizer: Any) -> bool:
         return False
     if getattr(optimizer, "grad_scale", None) is not None:
         gradients = [each.grad for group in optimizer.param_groups for each in group["params"] if each.grad is not None]
-        torch._foreach_div_(gradients, float(optimizer.grad_scale))
+        torch.foreach.div_(gradients, float(optimizer.grad_scale))
         optimizer.grad_scale = None
     return True
 

@@ -9,7 +9,7 @@ the plain formula's. Adam and its kin are left alone: their steps do not grow wi
 import collections
 import functools
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 import torch
@@ -125,6 +125,17 @@ def pulls_in_step(optimizer: Optimizer) -> list[Pull]:
         _limiter.found[optimizer] = [pull for pull in concerned if pull.take(optimizer)]
         observe(_limiter)
     return _limiter.found[optimizer]
+
+
+def task_gradient(parameters: Mapping[str, Tensor], optimizer: Optimizer) -> dict[str, Tensor]:
+    """In `before_step`: each `.grad` less what the quadratic penalties put there. Read it, and do not change it."""
+    found = {name: weight.grad for name, weight in parameters.items() if weight.grad is not None}
+    if pulls := pulls_in_step(optimizer):
+        found = {name: torch.empty_like(parameters[name]).copy_(grad.to_dense()) for name, grad in found.items()}
+    with torch.no_grad():
+        for pull in pulls:
+            pull.take_out_of({id(parameters[name]): local(grad) for name, grad in found.items()})
+    return found
 
 
 class _Limiter(Observer):

@@ -10,12 +10,11 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.nn.parallel import DistributedDataParallel
-from torch.utils._pytree import tree_leaves
+from torch.autograd.graph import queue_callback
 from torch.utils.weak import WeakIdKeyDictionary
 
+from ._compat import ddp_parameters, fsdp_groups, running_ddp, tree_leaves, writes_grad
 from ._errors import DenseCLError
-from ._hooks import after_backward, writes_grad
 from ._parameters import ParameterTable
 from ._ranks import add_up, take_from_first_rank
 from ._shards import is_sharded
@@ -49,17 +48,17 @@ class ParallelPass:
 
     def announce(self, loss: Tensor) -> None:
         """Make DDP look for unused parameters again, now that the penalty is part of the graph."""
-        if self._reducer and DistributedDataParallel._get_active_ddp_module() is None:
+        if self._reducer and running_ddp() is None:
             self._reducer.prepare_for_backward([loss])
 
 
 def begin(table: ParameterTable, added: nn.Module, *, sharded: bool) -> ParallelPass | None:
     """None unless the training pass that starts now is one rank's part of a step."""
-    ddp = DistributedDataParallel._get_active_ddp_module()
+    ddp = running_ddp()
     if not (ddp or sharded):
         return None
     parameters = table.named().values()
-    known = set(ddp._module_parameters) if ddp else set()
+    known = ddp_parameters(ddp) if ddp else set()
     if ddp and not known.issubset(ddp.parameters()):
         raise DenseCLError("A head has grown since DistributedDataParallel was applied. Apply it again afterwards.")
     outside = [each for each in parameters if each.requires_grad and each not in known and not is_sharded(each)]
@@ -69,6 +68,17 @@ def begin(table: ParameterTable, added: nn.Module, *, sharded: bool) -> Parallel
     if outside and ddp and ddp.broadcast_buffers:
         take_from_first_rank(added.buffers(), group)
     return ParallelPass(ddp, outside, alone=known.issubset(parameters))
+
+
+def shard_like(module: nn.Module, units: list[Any]) -> None:
+    """An optimizer cannot mix sharded and plain parameters, so an added head is sharded like the model."""
+    from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+
+    group = fsdp_groups(units)[0]
+    # In its own type, whatever the model's: BatchNorm cannot take cast weights beside its uncast statistics.
+    precision = MixedPrecisionPolicy(next((weight.dtype for weight in module.parameters()), None))
+    take_from_first_rank([*module.parameters(), *module.buffers()])
+    fully_shard(module, mesh=group.mesh_info.mesh, mp_policy=precision, offload_policy=group.offload_policy)
 
 
 class _Tie(torch.autograd.Function):
@@ -92,7 +102,7 @@ class _Average:
     def __call__(self, gradient: Tensor | None) -> None:
         if writes_grad() and not self._queued:
             self._queued = True
-            after_backward(self._run)
+            queue_callback(self._run)
 
     @torch.no_grad()
     def _run(self) -> None:

@@ -6,9 +6,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from . import _fsdp
+from ._compat import fsdp_originals, fsdp_units, own_parameters, version
 from ._ranks import is_distributed
-from ._tensors import version
 
 
 class ParameterTable:
@@ -23,15 +22,15 @@ class ParameterTable:
         self._slots: list[tuple[str, dict[str, Any], str]] = []
         for name, _ in root.named_parameters():
             path, _separator, key = name.rpartition(".")
-            self._slots.append((name, root.get_submodule(path)._parameters, key))
+            self._slots.append((name, own_parameters(root.get_submodule(path)), key))
 
     def sharded_modules(self) -> list[Any]:
-        return _fsdp.units([self.outer(), *self._modules]) if is_distributed() else []
+        return fsdp_units([self.outer(), *self._modules]) if is_distributed() else []
 
     def named(self) -> dict[str, nn.Parameter]:
         found = {name: owner[key] for name, owner, key in self._slots}
         if sharded := self.sharded_modules():
-            originals = _fsdp.originals(sharded)
+            originals = fsdp_originals(sharded)
             return {name: originals.get(id(each), each) for name, each in found.items()}
         return found
 

@@ -106,12 +106,12 @@ class _Step:
         pairs = list(zip(self._parameters, self._slopes, strict=True))
         found = [(slope, local(weight.grad).to_dense()) for weight, slope in pairs if weight.grad is not None]
         if found:
-            torch._foreach_copy_([slope for slope, _ in found], [grad for _, grad in found])
+            torch.foreach.copy_([slope for slope, _ in found], [grad for _, grad in found])
         if idle := [slope for weight, slope in pairs if weight.grad is None]:
-            torch._foreach_zero_(idle)
+            torch.foreach.zero_(idle)
         for pull in pulls_in_step(optimizer):
             pull.take_out_of({id(weight): slope for weight, slope in pairs})
-        torch._foreach_copy_(self._before, self._weights)
+        torch.foreach.copy_(self._before, self._weights)
 
     def end(self) -> None:
         if self.gains is not None:

@@ -1,12 +1,12 @@
 """The few collective calls that densecl makes. In a single process each of them does nothing."""
 
+import collections
 from collections.abc import Iterable
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
-
-BUCKET_BYTES = 2**28
 
 
 def is_distributed() -> bool:
@@ -37,5 +37,12 @@ def add_up(tensor: Tensor, group: Any = None) -> Tensor:
 
 
 def take_from_first_rank(tensors: Iterable[Tensor], group: Any = None) -> None:
-    if is_distributed() and (values := [tensor.data for tensor in tensors]):
-        dist._broadcast_coalesced(group or dist.group.WORLD, values, BUCKET_BYTES, 0)  # type: ignore[arg-type]
+    """In one message for each device and type."""
+    alike = collections.defaultdict(list)
+    for tensor in tensors if is_distributed() else ():
+        alike[tensor.device, tensor.dtype].append(tensor.data)
+    for values in alike.values():
+        flat = torch.cat([each.flatten() for each in values])
+        dist.broadcast(flat, group=group, group_src=0)
+        for each, part in zip(values, flat.split([each.numel() for each in values]), strict=True):
+            each.copy_(part.view(each.shape))

@@ -5,12 +5,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
 
+from ._compat import tree_leaves, version
 from ._errors import DenseCLError
 from ._inputs import Inputs, resized
 from ._parallel import ParallelPass
-from ._tensors import version
 
 
 @dataclass

@@ -7,11 +7,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
 
 from . import _feeding, _parallel
 from ._activations import ActivationWatch
 from ._branch import DAMPING, Branched, with_gradient_times
+from ._compat import in_custom_function, is_replica, tree_map_only, version
 from ._errors import DenseCLError
 from ._heads import HeadInfo
 from ._hooks import EvalMode, Handles, MethodHook, Tap, strip_hooks
@@ -20,7 +20,6 @@ from ._outputs import select_output, with_channels
 from ._parameters import ParameterTable
 from ._record import Record
 from ._resting import resting
-from ._tensors import version
 
 _owners: weakref.WeakValueDictionary[int, Recorder] = weakref.WeakValueDictionary()
 
@@ -151,7 +150,7 @@ class Recorder:
         return bool(head.layout.scores) and not (head.kind == "regression" and head.layout.activation != "none")
 
     def _begin(self, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        if getattr(model, "_is_replica", False):
+        if is_replica(model):
             raise DenseCLError("nn.DataParallel hides the batch from densecl. Use DistributedDataParallel.")
         if self._aside is None and self._modules != list(self.root.modules()):
             self.refresh()  # convert_sync_batchnorm, for one, replaces modules
@@ -218,7 +217,7 @@ class Recorder:
     def _recording(self, what: str) -> Record | None:
         if self.current is None:
             self.last.pop(torch.is_grad_enabled(), None)  # the head ran outside model(x): the record is stale
-        elif self.current.grad_enabled and not torch.is_grad_enabled() and _in_custom_function():
+        elif self.current.grad_enabled and not torch.is_grad_enabled() and in_custom_function():
             raise DenseCLError(f"{what} runs inside a reentrant checkpoint. Pass use_reentrant=False to it.")
         return self.current
 
@@ -258,8 +257,3 @@ class Recorder:
         record.captures += 1
         if self._stop_after is not None and (last_of_added or record.captures == self._stop_after):
             raise _Enough
-
-
-def _in_custom_function() -> bool:
-    """Tell a reentrant checkpoint from a plain no_grad: only the first turns forward-mode AD off too."""
-    return not torch._C._is_fwd_grad_enabled()  # type: ignore[attr-defined]

@@ -5,10 +5,8 @@ from typing import Any
 
 from torch import nn
 
+from ._compat import Dropout, Normalisation
 from ._heads import HeadInfo
-
-NORMALISATION = nn.modules.batchnorm._NormBase
-DROPOUT = nn.modules.dropout._DropoutNd
 
 
 def resting(root: Any, heads: Mapping[str, HeadInfo]) -> list[nn.Module]:
@@ -19,7 +17,7 @@ def resting(root: Any, heads: Mapping[str, HeadInfo]) -> list[nn.Module]:
     new = [name for name in root["added"] if not heads[name].consolidated]
     live = {module for name in new for module in root["added"][name].modules()} - set(root["model"].modules())
     old = [module for module in root.modules() if module not in live]
-    held: list[nn.Module] = [each for each in old if isinstance(each, NORMALISATION) and each.track_running_stats]
+    held: list[nn.Module] = [each for each in old if isinstance(each, Normalisation) and each.track_running_stats]
     if any(heads[name].branch for name in new):  # timm and transformers each have a DropPath of their own
-        held += [each for each in old if isinstance(each, DROPOUT) or type(each).__name__.endswith("DropPath")]
+        held += [each for each in old if isinstance(each, Dropout) or type(each).__name__.endswith("DropPath")]
     return held

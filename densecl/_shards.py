@@ -4,6 +4,8 @@ from typing import Any
 
 from torch import Tensor
 
+from ._compat import shard_of
+
 
 def is_sharded(tensor: object) -> bool:
     return type(tensor).__name__ == "DTensor"  # by name, since its module is slow to import
@@ -11,7 +13,7 @@ def is_sharded(tensor: object) -> bool:
 
 def local(tensor: Any) -> Tensor:
     """This rank's part, which shares its memory."""
-    part: Tensor = tensor._local_tensor if is_sharded(tensor) else tensor
+    part: Tensor = shard_of(tensor) if is_sharded(tensor) else tensor
     return part
 
 

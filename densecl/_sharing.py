@@ -7,13 +7,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves, tree_map_only
 
+from ._compat import Normalisation, tree_leaves, tree_map_only, version
 from ._hooks import Handles, MethodHook
 from ._inputs import Inputs, Rows, take_rows
 from ._network import Network
-from ._resting import NORMALISATION
-from ._tensors import version
 
 
 @dataclass
@@ -95,7 +93,7 @@ class FrozenWatch:
 
     def _same(self, path: str, module: nn.Module) -> bool:
         live = not self._student.recorder.keeps_statistics and any(
-            isinstance(m, NORMALISATION) for m in module.modules()
+            isinstance(m, Normalisation) for m in module.modules()
         )
         if live or any(parameter.requires_grad for parameter in module.parameters()):
             return False

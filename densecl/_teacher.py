@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
 
+from ._compat import tree_leaves
 from ._heads import HeadInfo
 from ._hooks import plain_copy
 from ._inference import Inference

@@ -9,6 +9,7 @@ import torch
 import xxhash
 from torch import Tensor
 
+from ._compat import copy_on_write
 from ._shards import is_sharded, local, whole
 
 
@@ -21,27 +22,17 @@ def widened(tensor: Tensor) -> Tensor:
     return tensor.to(sum_dtype(tensor.dtype))
 
 
-def version(tensor: Tensor) -> int:
-    """How often `tensor` has been changed in place."""
-    return 0 if tensor.is_inference() else tensor._version
-
-
 def snapshot(tensor: Tensor) -> Tensor:
     """A copy that keeps today's values. A frozen parameter's shares its memory until either is written."""
     if isinstance(tensor, torch.nn.Parameter) and not tensor.requires_grad and not is_sharded(tensor):
         with contextlib.suppress(RuntimeError):  # torch cannot share memory that it does not own
-            return torch._lazy_clone(tensor.detach())
+            return copy_on_write(tensor.detach())
     return tensor.detach().clone()
-
-
-def is_shared(tensor: Tensor) -> bool:
-    """Whether `tensor` is copy-on-write. Asking for its address would end the sharing."""
-    return bool(torch._C._is_cow_tensor(tensor))  # type: ignore[attr-defined]
 
 
 def address(tensor: Tensor) -> int:
     """Where the data is. Unlike `data_ptr`, this does not end any sharing."""
-    return int(torch._C._data_address(local(tensor)))  # type: ignore[attr-defined]
+    return local(tensor).const_data_ptr()
 
 
 def corner(tensor: Tensor) -> tuple[slice, ...]:

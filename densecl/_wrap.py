@@ -7,6 +7,7 @@ import torch
 from torch import nn
 from torch.nn.parameter import is_lazy
 
+from ._compat import uncompiled
 from ._editing import HeadSpec, find_heads
 from ._errors import DenseCLError, check_choice, check_number
 from ._learner import Learner
@@ -54,7 +55,7 @@ def wrap(
 def _innermost(model: Any) -> Any:
     if isinstance(model, nn.parallel.DistributedDataParallel):
         return _innermost(model.module)
-    return _innermost(model._orig_mod) if hasattr(model, "_orig_mod") else model
+    return model if uncompiled(model) is model else _innermost(uncompiled(model))
 
 
 def _check_model(model: nn.Module) -> None:

@@ -61,6 +61,7 @@ def test_fifty_tasks_hold_no_more_tensors_or_hooks_than_five():
             gc.collect()
             hooks = sum(len(each._forward_hooks) + len(each._forward_pre_hooks) for each in cl.modules())
             held.append((sum(type(each) is torch.Tensor for each in gc.get_objects()), hooks))
+    assert all(weight.abs().max() < 3 for weight in cl.parameters())
     assert held[1][0] <= held[0][0] and held[1][1] == held[0][1]
 
 

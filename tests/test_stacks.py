@@ -112,7 +112,7 @@ def test_autocast(name, dtype):
                 loss = cl.loss(y)
             assert {term.dtype for term in [loss, *cl.terms.values()]} == {torch.float32}
             (1024 * loss).backward()
-            torch._foreach_div_([each.grad for each in cl.parameters() if each.grad is not None], 1024)
+            torch.foreach.div_([each.grad for each in cl.parameters() if each.grad is not None], 1024)
             optimizer.step()
 
     found, wanted = outcome(Autocast(False).live(name)), plain(name)

@@ -21,7 +21,7 @@ def densecl_find_head(model: nn.Module) -> densecl.Head | None:
 def densecl_head_layout(module: nn.Module) -> densecl.HeadLayout | None:
     if derives_from(module, PACKAGE, "FCNHead", "DeepLabHead"):
         # All but the last layer is a decoder with millions of weights, which tasks should share.
-        return densecl.HeadLayout(root=list(module._modules)[-1])
+        return densecl.HeadLayout(root=list(module.named_children())[-1][0])
     if derives_from(module, PACKAGE, "LRASPPHead"):
         return densecl.HeadLayout(layers=("low_classifier", "high_classifier"))
     return None

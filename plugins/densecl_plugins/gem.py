@@ -41,7 +41,8 @@ class GEM(densecl.Regularizer):
         owned = {weight for group in optimizer.param_groups for weight in group["params"]}
         weights = {name: each for name, each in self.network.parameters.items() if each.requires_grad and each in owned}
         old = [self.memory.gradient(self.network, examples, weights) for examples in self.batches() if examples]
-        new = {name: weight.grad for name, weight in weights.items() if weight.grad is not None}
+        # Without a weight penalty's pull: a stiff one is huge, and the projection would spread it over free weights.
+        new = densecl.task_gradient(weights, optimizer)
         # At every step, and not only when g is turned: a fused optimizer needs the same gradients each time.
         for name in {name for gradient in old for name in gradient} - new.keys():
             weights[name].grad = torch.zeros_like(weights[name])
@@ -52,7 +53,7 @@ class GEM(densecl.Regularizer):
         for factor, gradient in zip(factors.tolist(), old, strict=True):
             if factor and gradient:
                 turned: list[Any] = [weights[name].grad for name in gradient]
-                torch._foreach_add_(turned, list(gradient.values()), alpha=factor)
+                torch.foreach.add_(turned, list(gradient.values()), alpha=factor)
 
 
 def multipliers(gram: np.ndarray, agreement: np.ndarray, margin: float) -> np.ndarray:

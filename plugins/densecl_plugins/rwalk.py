@@ -33,8 +33,8 @@ class RWalk(SI):
         super().before_step(optimizer)
         slopes = list(self.path.gradient.values())
         fisher = self.fisher.cover(self.path.gradient)
-        torch._foreach_mul_(fisher, 1 - self.alpha)
-        torch._foreach_addcmul_(fisher, slopes, slopes, self.alpha)
+        torch.foreach.mul_(fisher, 1 - self.alpha)
+        torch.foreach.addcmul_(fisher, slopes, slopes, value=self.alpha)
 
     def after_step(self) -> None:
         super().after_step()

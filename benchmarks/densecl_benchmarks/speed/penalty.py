@@ -63,7 +63,7 @@ def _compare(name: str, settings: Settings) -> Comparison:
 
     one_task = {"densecl": _with_backward(learners[1].penalty)}
     one_task["plain PyTorch"] = _with_backward(_formula, weights, *first)
-    one_task["torch._foreach"] = functools.partial(_foreach, weights, *first)
+    one_task["torch.foreach"] = functools.partial(_foreach, weights, *first)
     if settings.compiled:
         one_task["torch.compile"] = _with_backward(torch.compile(_formula, dynamic=False), weights, *first)
     five_tasks = {"densecl, 5 tasks": _with_backward(learners[5].penalty)}
@@ -108,14 +108,14 @@ def _formula(weights: list[Tensor], importance: list[Tensor], anchors: list[Tens
 @torch.no_grad()
 def _foreach(weights: Any, importance: list[Tensor], anchors: list[Tensor]) -> Tensor:
     """Outside autograd, so it ignores loss scaling: the least that multi-tensor torch operations can do."""
-    offsets = torch._foreach_sub(weights, anchors)
-    pulls = torch._foreach_mul(offsets, importance)
-    torch._foreach_add_([weight.grad for weight in weights], pulls, alpha=2 * STRENGTH)
+    offsets = torch.foreach.sub(weights, anchors)
+    pulls = torch.foreach.mul(offsets, importance)
+    torch.foreach.add_([weight.grad for weight in weights], pulls, alpha=2 * STRENGTH)
     if weights[0].is_cpu:  # where a dot product is quicker, and a norm of 100M floats is off by a tenth
         left, right = ([part for each in side for part in each.flatten().split(2**22)] for side in (offsets, pulls))
         return STRENGTH * torch.stack(list(map(torch.dot, left, right, strict=False))).sum()
-    torch._foreach_mul_(offsets, pulls)
-    return STRENGTH * torch.stack(torch._foreach_norm(offsets, 1)).sum()
+    torch.foreach.mul_(offsets, pulls)
+    return STRENGTH * torch.stack(torch.foreach.norm(offsets, 1)).sum()
 
 
 def _check_agreement(contenders: dict[str, Callable[[], Tensor]], weights: list[nn.Parameter]) -> None:

@@ -14,9 +14,11 @@ from typing import Any
 
 import torch
 
+from ..._compat import EXTENSION
+
 LEAST_A_THREAD = 2**17  # elements: less is done before another thread wakes
 _Work = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
-_openmp = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
+_openmp = getattr(ctypes.CDLL(EXTENSION), "GOMP_parallel", None)
 
 
 def in_parallel(loop: Callable[..., float], elements: int, *arguments: Any) -> float:
