@@ -3,11 +3,11 @@
 from . import metrics
 from ._augmented import WithResponses
 from ._divergence import kl_divergence
-from ._errors import DenseCLError, PluginError, check_choice, check_number
+from ._errors import DenseCLError, NotFinite, PluginError, check_choice, check_number
 from ._evaluation import evaluate
 from ._examples import Example
 from ._forward import Forward
-from ._heads import Features, Head, HeadInfo, HeadLayout
+from ._heads import Features, Head, HeadInfo, HeadLayout, WeightChange, only_branches_learn
 from ._hookspecs import hookimpl
 from ._inputs import Inputs
 from ._learner import Learner
@@ -37,6 +37,7 @@ __all__ = [
     "Inputs",
     "Learner",
     "Memory",
+    "NotFinite",
     "Path",
     "PerWeight",
     "PluginError",
@@ -45,6 +46,7 @@ __all__ = [
     "Report",
     "State",
     "Task",
+    "WeightChange",
     "WeightPenalty",
     "WithResponses",
     "check_choice",
@@ -56,6 +58,7 @@ __all__ = [
     "kl_divergence",
     "metrics",
     "old_scores",
+    "only_branches_learn",
     "plugins",
     "register",
     "regularizers",

@@ -1,7 +1,7 @@
 """Recorded responses that follow an image through crops, flips and rotations."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -31,6 +31,15 @@ class WithResponses(Dataset[tuple[Any, ...]]):
 
     def __init__(self, dataset: Any, responses: Responses, transform: Callable[..., Any]) -> None:
         self.dataset, self.responses, self.transform = dataset, responses, transform
+        if responses.check and not responses.verified and len(self):
+            responses.check(Inputs((self._item(0)[0][None],)), responses)
+
+    def _item(self, index: int) -> Sequence[Any]:
+        item = self.dataset[index]
+        parts = item if isinstance(item, (tuple, list)) else (item,)
+        if not isinstance(parts[0], Tensor) or parts[0].ndim != 3:
+            raise DenseCLError(f"Item {index} must start with a (C, H, W) tensor, ready for the model.")
+        return parts
 
     def __len__(self) -> int:
         return len(self.dataset)
@@ -38,10 +47,7 @@ class WithResponses(Dataset[tuple[Any, ...]]):
     def __getitem__(self, index: int) -> tuple[Any, ...]:
         from torchvision import tv_tensors  # imported late to keep `import densecl` quick
 
-        item = self.dataset[index]
-        image, *rest = item if isinstance(item, (tuple, list)) else (item,)
-        if not isinstance(image, Tensor) or image.ndim != 3:
-            raise DenseCLError(f"Item {index} must start with a (C, H, W) tensor, ready for the model.")
+        image, *rest = self._item(index)
         scores = self.responses.get(input_key(Inputs((image[None],))))
         if scores is None:
             raise DenseCLError(

@@ -1,22 +1,32 @@
 """Turning what a user's loader yields into calls to the model."""
 
 import contextlib
+import copy
+import functools
 import inspect
 import itertools
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sized
 from dataclasses import dataclass, replace
 from typing import Any
 
-import torch
 from torch import Tensor, nn
-from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset, SequentialSampler
+from torch.utils.data import (
+    BatchSampler,
+    DataLoader,
+    Dataset,
+    DistributedSampler,
+    IterableDataset,
+    RandomSampler,
+    SequentialSampler,
+)
 
 from ._errors import DenseCLError
 from ._inputs import Inputs
 from ._isolation import private_randomness
 from ._ranks import gathered, place
-from ._tensors import digest
+from ._registry import call_signature
+from ._tensors import digest, plain
 
 Unpack = Callable[[Any], Any]
 INPUT_KEYS = ("image", "images", "img", "input", "inputs", "pixel_values", "x")
@@ -40,6 +50,10 @@ class Batches:
         if isinstance(self.source, str) or not isinstance(self.source, Iterable):
             raise DenseCLError(f"Expected a loader or a list of batches, not {type(self.source).__name__}.")
 
+    @functools.cached_property
+    def _signature(self) -> inspect.Signature:
+        return call_signature(self.model)
+
     def total(self, samples: int | None = None) -> int | None:
         """The number of images that `read` will give, if the loader tells."""
         dataset = getattr(self.source, "dataset", None)
@@ -48,8 +62,7 @@ class Batches:
     def read(self, samples: int | None = None) -> Iterator[tuple[Inputs, Tensor | None]]:
         """Batches with at most `samples` images in all, and at least one."""
         seen = 0
-        for batch in _spread_out(self.source, samples):
-            inputs, target = self._split(batch)
+        for inputs, target in self._spread_out(samples):
             rows = slice(None if samples is None else samples - seen)
             if inputs.count:
                 seen += inputs.count
@@ -58,6 +71,19 @@ class Batches:
                 break
         if not seen:
             raise DenseCLError("The loader is empty: it gave no images. A generator can be read only once.")
+
+    def _spread_out(self, samples: int | None) -> Iterator[tuple[Inputs, Tensor | None]]:
+        """An unshuffled loader's first images are often one video or one class, so sample it evenly instead."""
+        source: Any = self.source
+        if samples and _samples_with(source, SequentialSampler) and len(source.dataset) > samples:
+            source = _with_indices(source, _evenly(len(source.dataset), samples))
+        count = _length(source) if samples and not _samples_with(source, RandomSampler) else 0
+        chosen: Container[int] = range(count)
+        for number, batch in enumerate(source):
+            if number == 0 or number >= count or number in chosen:
+                yield (split := self._split(batch))
+            if number == 0 and samples:  # other sources cannot skip, so whole batches are passed over
+                chosen = set(_evenly(count, math.ceil(samples / max(1, split[0].count))))
 
     def is_one_ranks_share(self) -> bool:
         """Whether the loader says that other ranks have the rest of the data."""
@@ -79,14 +105,17 @@ class Batches:
         for inputs, target in replace(self, source=_own_part(self.source, samples)).read(own):
             yield inputs, target, range(seen * ranks + rank, (seen := seen + inputs.count) * ranks, ranks)
 
-    def _same_on_all_ranks(self) -> bool:
+    def first(self) -> tuple[Inputs, Tensor | None]:
+        """The first batch, which a later `read` still gives."""
         ahead = self.source
-        if isinstance(ahead, Iterator):
-            first = list(itertools.islice(ahead, 1))
-            self.source, ahead = itertools.chain(first, ahead), first
         with private_randomness():
-            inputs, _ = next(replace(self, source=ahead).read())
-        return len(set(gathered(digest(inputs.tensors)))) == 1
+            if isinstance(ahead, Iterator):
+                first = list(itertools.islice(ahead, 1))
+                self.source, ahead = itertools.chain(first, ahead), first
+            return next(replace(self, source=ahead).read())
+
+    def _same_on_all_ranks(self) -> bool:
+        return len(set(gathered(digest(self.first()[0].tensors)))) == 1
 
     def _split(self, batch: Any) -> tuple[Inputs, Tensor | None]:
         batch = self.unpack(batch) if self.unpack else batch
@@ -98,18 +127,20 @@ class Batches:
         weight = next(parameter for parameter in self.model.parameters() if parameter.is_floating_point())
         inputs = self._as_call(given).map(
             # A copy, because some models normalise their input in place.
-            lambda tensor: tensor.to(weight.device, weight.dtype if tensor.is_floating_point() else None, copy=True)
+            lambda tensor: plain(tensor).to(
+                weight.device, weight.dtype if tensor.is_floating_point() else None, copy=True
+            )
         )
         if not inputs.shape:
             raise DenseCLError(
                 f"Found no input tensor in a batch of type {type(batch).__name__}. "
                 "Pass unpack=lambda batch: (input, target)."
             )
-        return inputs, target.to(weight.device) if isinstance(target, Tensor) and target.ndim else None
+        return inputs, plain(target).to(weight.device) if isinstance(target, Tensor) and target.ndim else None
 
     def _split_mapping(self, batch: Mapping[str, Any]) -> tuple[Any, Any]:
         targets = [self.head] if self.head in batch else [key for key in TARGET_KEYS if key in batch]
-        accepted = inspect.signature(self.model.forward).parameters
+        accepted = self._signature.parameters
         named = {key: value for key, value in batch.items() if key in accepted and key not in targets}
         images = [key for key in INPUT_KEYS if key in batch]
         target = batch[targets[0]] if len(targets) == 1 and targets[0] else None
@@ -131,7 +162,7 @@ class Batches:
 
     def _binds(self, args: Iterable[Any], kwargs: Mapping[str, Any]) -> bool:
         with contextlib.suppress(TypeError):
-            inspect.signature(self.model.forward).bind(*args, **kwargs)
+            self._signature.bind(*args, **kwargs)
             return True
         return False
 
@@ -144,39 +175,36 @@ def required(target: Tensor | None, head: str) -> Tensor:
     return target
 
 
-def _spread_out(source: Any, samples: int | None) -> Iterable[Any]:
-    """An unshuffled loader's first images are often one video or one class, so sample it evenly instead."""
-    if not _is_plain_loader(source, SequentialSampler) or len(source.dataset) <= (samples or math.inf):
-        return source
-    return _with_indices(source, _evenly(len(source.dataset), samples))
+def _length(source: Any) -> int:
+    with contextlib.suppress(TypeError, NotImplementedError):
+        return len(source)
+    return 0
 
 
 def _own_part(source: Any, samples: int | None) -> Iterable[Any]:
     """A DistributedSampler repeats images to even out the ranks, so deal the images out afresh."""
-    if not _is_plain_loader(source, DistributedSampler):
+    if not _samples_with(source, DistributedSampler):
         return source
     rank, ranks = place()
     return _with_indices(source, _evenly(len(source.dataset), samples)[rank::ranks])
 
 
-def _is_plain_loader(source: Any, sampler: type) -> bool:
-    return type(source) is DataLoader and source.batch_size is not None and type(source.sampler) is sampler
+def _samples_with(source: Any, kind: type) -> bool:
+    """Whether `source` is a DataLoader, or one of its subclasses, that batches what such a sampler gives."""
+    batcher = vars(source).get("batch_sampler") if isinstance(source, DataLoader) else None
+    return type(batcher) is BatchSampler and type(batcher.sampler) is kind
 
 
 def _evenly(total: int, samples: int | None) -> list[int]:
-    return torch.linspace(0, total - 1, min(total, samples or total), dtype=torch.float64).round().long().tolist()
+    count = min(total, samples or total)
+    return [round(each * (total - 1) / max(1, count - 1)) for each in range(count)]
 
 
 def _with_indices(source: Any, indices: list[int]) -> Iterable[Any]:
-    return DataLoader(
-        source.dataset,
-        source.batch_size,
-        sampler=indices,
-        num_workers=source.num_workers,
-        collate_fn=source.collate_fn,
-        worker_init_fn=source.worker_init_fn,
-        multiprocessing_context=source.multiprocessing_context,
-    )
+    """A copy of the same class, which may do more to a batch than DataLoader does."""
+    loader, batcher = copy.copy(source), BatchSampler(indices, source.batch_sampler.batch_size, drop_last=False)
+    vars(loader).update(sampler=indices, batch_sampler=batcher, persistent_workers=False)
+    return loader  # type: ignore[no-any-return]
 
 
 def for_each_reader(batches: Batches, readers: int) -> list[Batches]:

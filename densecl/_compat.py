@@ -1,6 +1,7 @@
 """Every private name of torch that densecl uses. If a new torch drops one, this is the file to mend."""
 
 import contextlib
+import importlib.util
 import sys
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -28,6 +29,10 @@ __all__ = [
 
 EXTENSION = torch._C.__file__
 COMPILED_PREFIX = "_orig_mod."
+
+# torch 2.16 dropped this decorator, and MONAI 1.6 cannot be imported without it. It matters only to TorchScript.
+if not hasattr(torch.jit, "interface") and importlib.util.find_spec("monai"):
+    vars(torch.jit)["interface"] = lambda interface: interface
 
 
 def version(tensor: Tensor) -> int:

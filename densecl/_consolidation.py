@@ -5,11 +5,12 @@ from collections.abc import Iterable
 from typing import Any
 
 import torch
+from torch import nn
 
 from ._batches import Batches, Unpack, for_each_reader
+from ._copying import plain_copy
 from ._errors import DenseCLError
 from ._heads import HeadInfo
-from ._hooks import plain_copy
 from ._isolation import private_randomness
 from ._methods import Methods
 from ._network import Network
@@ -20,41 +21,81 @@ from ._tensors import digest
 
 
 def end_task(
-    network: Network, methods: Methods, head: HeadInfo, batches: Iterable[Any] | None, unpack: Unpack | None
+    network: Network,
+    methods: Methods,
+    name: str,
+    batches: Iterable[Any] | None,
+    unpack: Unpack | None,
+    old_model: nn.Module | None,
 ) -> Teacher | None:
     """Tell every regularizer, mark the head as consolidated, and give the new teacher if one is needed."""
-    weights = list(network.module(head.name).parameters())
-    if weights and head.untrained and head.untrained == digest(weights):
-        raise DenseCLError(
-            f"Head {head.name!r} was added but never trained, so there is nothing to protect. "
-            "Train it first, or pass head= to end another head's task."
-        )
-    readers = [name for name, regularizer in methods.items() if regularizer.needs_batches]
+    readers = [each for each, regularizer in methods.items() if regularizer.needs_batches]
     if batches is None and readers:
         raise DenseCLError(f"{readers[0]!r} needs the old task's data. Call cl.consolidate(loader).")
-    with methods.all_or_nothing(), private_randomness([network.device]), torch.inference_mode(False):
-        plain = _same_on_all_ranks(network, head)
-        sources = {}
-        if batches is not None:
-            data = Batches(batches, plain.model, unpack, head.name)
-            sources = dict(zip(readers, for_each_reader(data, len(readers)), strict=True))
-            if not readers:
-                next(data.read())  # an empty loader is a mistake, even if nothing needs it
-        for name in methods:
-            methods.call("task_end", name, task=Task(plain, head, sources.get(name)))
-        heads = network.heads | {
-            head.name: dataclasses.replace(head, consolidated=True, pending=False, grown_from=None)
-        }
-        old = {name: each for name, each in heads.items() if each.consolidated}
-        teacher = Teacher(plain, old) if any(each.needs_teacher for each in methods.values()) else None
+    _check_trained(network, network.head(name))
+    teaches = any(each.needs_teacher for each in methods.values())
+    if old_model is not None:
+        _check_teacher(network, old_model, wanted=teaches)
+    seed = gathered(network.seed)[0]
+    with methods.all_or_nothing(), torch.inference_mode(False):
+        data = None if batches is None else Batches(batches, network.model, unpack, name)
+        _look_at(network, name, data, anyway=not readers)
+        head, plain = network.head(name), _same_on_all_ranks(network, name)
+        sources = dict(zip(readers, for_each_reader(data, len(readers)), strict=True)) if data else {}
+        with private_randomness(seed):
+            for each in methods:
+                methods.call("task_end", each, task=Task(plain, head, sources.get(each)))
+        ended = dataclasses.replace(
+            head, consolidated=True, pending=False, grown_from=None, fully_labelled=False, held={}
+        )
+        heads = network.heads | {name: ended}
+        old = {each: info for each, info in heads.items() if info.consolidated}
+        teacher = Teacher(plain, old, old_model) if teaches else None
     network.heads.update(heads)
+    network.seed = seed + 1
     return teacher
 
 
-def _same_on_all_ranks(network: Network, head: HeadInfo) -> Network:
+def _look_at(network: Network, name: str, data: Batches | None, *, anyway: bool) -> None:
+    """Learn what is still unknown of the model from the first batch. An empty loader is a mistake in any case."""
+    head = network.head(name)
+    if data and (anyway or not network.surveyed or (head.assumed and head.channels == 1)):
+        inputs, target = data.first()
+        network.survey(inputs)
+        if target is not None:
+            network.see_target(name, target)
+    network.survey()
+
+
+def _check_trained(network: Network, head: HeadInfo) -> None:
+    weights = list(network.module(head.name).parameters())
+    if not weights or not head.untrained or head.untrained != digest(weights):
+        return
+    if head.origin == "model":
+        raise DenseCLError(
+            f"Head {head.name!r} has grown but its new classes were never trained, so they would be protected as "
+            "they are. Call consolidate before add_classes."
+        )
+    raise DenseCLError(
+        f"Head {head.name!r} was added but never trained, so there is nothing to protect. "
+        "Train it first, or pass head= to end another head's task."
+    )
+
+
+def _check_teacher(network: Network, teacher: object, *, wanted: bool) -> None:
+    if not wanted:
+        raise DenseCLError("teacher= was given, but no regularizer in use has a teacher. Add 'distill'.")
+    if not isinstance(teacher, nn.Module):
+        raise DenseCLError(f"teacher= takes a copy of the model, not {type(teacher).__name__}.")
+    ours, theirs = ({name: each.shape for name, each in model.named_parameters()} for model in (network.model, teacher))
+    if different := sorted(name for name in ours.keys() | theirs.keys() if ours.get(name) != theirs.get(name)):
+        raise DenseCLError(f"teacher= must have the model's architecture, but {different[0]} is not the same in both.")
+
+
+def _same_on_all_ranks(network: Network, head: str) -> Network:
     """The network or, under FSDP, a whole copy of it, on which each rank can take its own images' gradients."""
     if place()[1] > 1 and not network.sharded:
-        weights = digest(network.protected_parameters(head.name).values())
+        weights = digest(network.protected_parameters(head).values())
         if len(set(gathered(weights))) > 1:
             raise DenseCLError(
                 "The ranks hold different weights, and consolidate pools their work. Load the same weights on each, "

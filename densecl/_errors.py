@@ -14,6 +14,10 @@ class PluginError(DenseCLError):
     """A plugin failed. The message names the plugin and the hook."""
 
 
+class NotFinite(DenseCLError):
+    """A network's weights or predictions hold NaN or infinite values."""
+
+
 def unknown(what: str, name: object, known: Iterable[object]) -> DenseCLError:
     """The error for a name that does not exist, with the nearest ones that do."""
     names = list(known)

@@ -1,40 +1,110 @@
 """A plain module that predicts one head, for serving without densecl."""
 
+import contextlib
+import dataclasses
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, fx, nn
 
 from ._branch import Branched
+from ._compat import tree_leaves
+from ._copying import plain_copy
+from ._editing import known_head
 from ._errors import DenseCLError
-from ._heads import HeadInfo
-from ._hooks import plain_copy
-from ._layout import FIXED, HeadTracer, as_graph, unbranched
+from ._graphs import HeadTracer, as_graph, operation
+from ._growth import describe_in_settings
+from ._heads import HeadInfo, HeadLayout
+from ._inputs import Inputs
+from ._isolation import evaluating, private_randomness
+from ._layout import moved
 from ._network import Network
-from ._outputs import select_output
+from ._operations import SCALINGS, SUMS, VALUE_MAPS
+from ._outputs import all_outputs, channels_first, enlarged, form_of, select_output
+from ._surgery import resize, set_counts
+from ._tail import maps_values
+from ._tensors import agree
+from ._trace import Trace
 
 
 def export_head(network: Network, head: HeadInfo) -> nn.Module:
-    """A copy of the model with this head in place or, if that would predict something else, cut off after it."""
-    model = plain_copy(network.model)
-    if head.origin != "model":
-        if not head.path:
-            return plain_copy(network.added[head.name]).eval()
-        _put_in_place(model, head.path, plain_copy(network.added[head.name]).eval())
-    model.eval()
-    needs_densecl = any(type(module).__module__.startswith("densecl") for module in model.modules())
-    whole = network.trusted and len({each.path for each in network.heads.values()}) == 1
-    if whole and not needs_densecl:
+    """The first of several forms of the model that predicts what the learner does, on a made-up image."""
+    own = [each for each in network.heads.values() if each.origin == "model"]
+    host = next(each for each in own if each.path == head.path)
+    if head.origin != "model" and not head.path:
+        return plain_copy(network.added[head.name]).eval()
+    example = network.example()
+    if example is None and head.origin != "model" and not host.direct:
+        raise DenseCLError(f"unwrap needs an input's shape to check head {head.name!r}. Run one batch first.")
+    check = _Check(network, head, example)
+    model = _with_head(network, head, host)
+    usable = not any(type(module).__module__.startswith("densecl") for module in model.modules())
+    as_it_is = len(own) == 1 and (head.found or host.found or known_head(network.model) is not None)
+    if usable and (check.passes(model) if as_it_is else check.passes(model, alone=True)):
         return model
-    traced = _traced(model, head, whole=whole, always=needs_densecl)
-    if traced is None and isinstance(model.get_submodule(head.path), Branched):
-        raise DenseCLError(
-            f"Head {head.name!r} has a side branch, which unwrap can only wire into a model that torch.fx can trace. "
-            "Serve the learner itself, or take out any wrappers that you have put inside the model."
-        )
-    return traced or model
+    for candidate in _graphs(model, head, check, whole=as_it_is):
+        if check.passes(candidate):
+            return candidate
+    if not isinstance(model.get_submodule(head.path), Branched) and (
+        check.passes(model, anywhere=True) or check.passes(_without_activations(model, head, example), anywhere=True)
+    ):
+        return model
+    cause = "has a side branch" if head.branch else "predicts something else than the model's code makes of it"
+    raise DenseCLError(
+        f"Head {head.name!r} {cause}, which unwrap can only wire into a model that torch.fx can trace. "
+        "Serve the learner itself, or take out any wrappers that you have put inside the model."
+    )
+
+
+class _Check:
+    """Compares a module's output with the learner's."""
+
+    def __init__(self, network: Network, head: HeadInfo, example: Inputs | None) -> None:
+        self.head, self.example = head, example
+        if example:
+            plain = network.on(plain_copy(network.root)) if network.sharded else network
+            with torch.no_grad(), evaluating(plain.root):
+                record = plain.run(example.map(Tensor.clone), [head.name])
+            self.wanted = self._usual(record.prediction(head.name))
+
+    def _usual(self, values: Tensor) -> Tensor:
+        assert self.example
+        form = form_of(values, self.head, self.example, last=self.head.channels_last)
+        return enlarged(channels_first(values, form), self.example)
+
+    def passes(self, module: nn.Module, *, alone: bool = False, anywhere: bool = False) -> bool:
+        """With `alone` the prediction must be all that `module` returns, and with `anywhere` any of its outputs."""
+        if self.example is None:
+            return not alone
+        head, call = self.head, self.example.map(Tensor.clone)
+        with contextlib.suppress(Exception), torch.no_grad(), evaluating(module):  # the user's code, on another head
+            returned = module(*call.args, **call.kwargs)
+            if head.layout.predict or anywhere:
+                found = [each for _, each in all_outputs((head.layout.predict or (lambda same: same))(returned))]
+            else:
+                found = [returned if alone else select_output(returned, head.name, head.output if head.found else None)]
+            return any(agree(self._usual(each), self.wanted, self.wanted.dtype) for each in found)
+        return False
+
+
+def _with_head(network: Network, head: HeadInfo, host: HeadInfo) -> nn.Module:
+    """A copy of the model. An added head takes the place of its host, and the model's settings follow it."""
+    model = plain_copy(network.model).eval()
+    if head.origin == "model":
+        return model
+    module = plain_copy(network.added[head.name]).eval()
+    _put_in_place(model, head.path, module)
+    before, after = host.channels or 0, head.channels or 0
+    if not isinstance(module, Branched) and head.origin != "module":
+        set_counts(model, moved(head.layout, head.path, "") or HeadLayout(), before, after)
+        for layout in (each for each in host.rest if each.layers and set(each.layers) <= set(host.levels)):
+            with private_randomness():
+                resize(model, layout, before, after)
+        describe_in_settings(model, dataclasses.replace(head, labels=host.labels | head.labels))
+    return model
 
 
 def _put_in_place(model: nn.Module, path: str, head: nn.Module) -> None:
@@ -58,42 +128,75 @@ class _TakesPair(nn.Module):
         return self.branched(pair[0], pair[1])
 
 
+def _without_activations(model: nn.Module, head: HeadInfo, example: Inputs | None) -> nn.Module:
+    """`model`, changed: the activation modules between the head and the model's outputs do nothing."""
+    with contextlib.suppress(Exception):  # the user's code
+        assert example
+        trace = Trace(model, example)
+        outputs = set(trace.outputs[head.path])
+        for tail in (step.ancestry(outputs.__contains__) for step in trace.outputs[""]):
+            for step in tail if outputs.intersection(tail) else ():
+                module = model.get_submodule(step.module)
+                alone = not module.state_dict() and trace.outputs[step.module] == [step]
+                if step not in outputs and step.sources and maps_values(step) and alone:
+                    model.set_submodule(step.module, nn.Identity())
+    return model
+
+
 class _Spotter(HeadTracer):
     """Notes what the head returns, and hands a side branch its maps."""
 
     def __init__(self, head: nn.Module) -> None:
         super().__init__()
         self.head = head
-        self.returned: Any = None
+        self.returned: list[Any] = []
         self.outputs: dict[str, Any] = {}
 
     def call_module(self, m: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         args = (self.outputs, *args) if isinstance(m, Branched) else args
         result = self.outputs[self.path_of_module(m)] = super().call_module(m, forward, args, kwargs)
         if m is self.head:
-            self.returned = self.create_arg(result)
+            self.returned.append(self.create_arg(result))
         return result
 
 
-def _traced(model: nn.Module, head: HeadInfo, *, whole: bool, always: bool) -> nn.Module | None:
-    """Cut off after the head, unless `whole`. None if that fails or, unless `always`, would change nothing."""
+def _graphs(model: nn.Module, head: HeadInfo, check: _Check, *, whole: bool) -> Iterator[nn.Module]:
+    """With `whole`, the model's graph. Then the graph cut off at each output that the head feeds, and at the head."""
     # A trace takes every optional argument as given, and would follow the wrong branch.
     if any(each.default is not each.empty for each in inspect.signature(model.forward).parameters.values()):
-        return None
+        return
     tracer = _Spotter(model.get_submodule(head.path))
-    traced = tracer.try_trace(model)
-    if traced is None:
-        return None
+    if (traced := tracer.try_trace(model)) is None:
+        return
     if whole:
-        return as_graph(model, traced).eval()
-    returned = traced.output_node().args[0]
-    wanted = select_output(tracer.returned if head.path else returned, head.name, head.output)
-    if not isinstance(wanted, fx.Node):
-        return None
-    last = next((node for node, step in unbranched(returned, model) if node is wanted or step not in FIXED), None)
-    if last is wanted and not always:
-        return None
-    result: Any = returned if last is wanted else wanted
+        yield as_graph(model, traced).eval()
+    calls = tracer.returned if head.path else [traced.output_node().args[0]]
+    outputs = [select_output(each, head.name, head.module_output) for each in calls]
+    fed = _fed_by(traced, outputs, model, bare=head.tail != "whole")
+    returned = [each for each in tree_leaves(traced.output_node().args[0]) if each in fed and head.tail != "none"]
+    for result in dict.fromkeys([*returned, *outputs[-1:]]):
+        if isinstance(result, fx.Node):
+            yield _cut(model, traced, result, enlarge=result not in returned and _is_planar(check))
+
+
+def _fed_by(graph: fx.Graph, outputs: list[Any], model: nn.Module, *, bare: bool) -> set[fx.Node]:
+    """The nodes that descend from `outputs`. With `bare`, those that set a range or a unit are taken out."""
+    fed, sums = set(outputs), set()
+    for node in list(graph.nodes):
+        sources, name = [each for each in node.all_input_nodes if each in fed], operation(node, model)
+        if not sources or node.op == "output" or node in fed or name in ("getattr", "size"):
+            continue
+        if name in SUMS and (name == "sum" or len(sources) > 1):
+            sums.add(node)
+        elif bare and name in VALUE_MAPS and not (name in SCALINGS and sources[0] in sums):
+            node.replace_all_uses_with(sources[0])
+            graph.erase_node(node)
+            continue
+        fed.add(node)
+    return fed
+
+
+def _cut(model: nn.Module, traced: fx.Graph, result: fx.Node, *, enlarge: bool) -> nn.Module:
     graph = fx.Graph()  # a new one, since a traced graph pickles its tracer
     copies: dict[fx.Node, fx.Node] = {}
     for node in traced.nodes:  # nothing is pruned before the result, as any step may work in place
@@ -101,16 +204,14 @@ def _traced(model: nn.Module, head: HeadInfo, *, whole: bool, always: bool) -> n
         if node is result:
             break
     output = copies[result]
-    if last is not wanted and _is_planar(tracer.head, head):
+    if enlarge:
         images: Any = fx.Proxy(next(iter(graph.nodes)))
-        size = images.shape[-2:]
-        output = graph.call_function(F.interpolate, (output, size.node), {"mode": "bilinear"})
+        output = graph.call_function(F.interpolate, (output, images.shape[-2:].node), {"mode": "bilinear"})
     graph.output(output)
     return fx.GraphModule(model, graph, type(model).__name__).eval()
 
 
-def _is_planar(module: nn.Module, head: HeadInfo) -> bool:
-    """Whether the head is known to give (N, C, H, W), so that it can be brought to the input's size."""
-    if head.kind == "classification" or head.layout.scores is None or not head.layout.layers:
-        return False
-    return isinstance(module.get_submodule(head.layout.layers[0]), (nn.Conv2d, nn.ConvTranspose2d))
+def _is_planar(check: _Check) -> bool:
+    """Whether the head is known to give (N, C, H, W) of the input's size."""
+    example = check.example
+    return bool(example and check.wanted.ndim == 4 and check.wanted.shape[2:] == example.shape[2:])

@@ -1,13 +1,13 @@
 """What an added head needs before it runs beside its host, the head whose input it shares."""
 
-import functools
-from collections.abc import Mapping
+import contextlib
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from ._branch import DAMPING, Branched, with_gradient_times
+from ._branch import Branched
 from ._compat import fsdp_units, own_parameters
 from ._inputs import Inputs
 
@@ -22,14 +22,24 @@ def follow(module: nn.Module, host: nn.Module) -> None:
             module.to(theirs.device, theirs.dtype)
 
 
-def arguments(module: nn.Module, host: nn.Module, inputs: Inputs, maps: Mapping[str, Any], *, undamp: bool) -> Inputs:
-    """The host's `inputs`, after the `maps` that a side branch reads. `undamp` makes up for a branch's damping."""
+def arguments(module: nn.Module, host: nn.Module, inputs: Inputs, maps: Mapping[str, Any]) -> Inputs:
+    """The host's `inputs`, after the `maps` that a side branch reads."""
     if isinstance(module, Branched):
         neck = module.features.neck
         inputs = Inputs((maps if neck is None else maps[neck], *inputs.args), inputs.kwargs)
-        if undamp:
-            inputs = inputs.map(functools.partial(with_gradient_times, 1 / DAMPING))
     return inputs.map(Tensor.clone) if _starts_in_place(module) or _starts_in_place(host) else inputs
+
+
+@contextlib.contextmanager
+def finite_statistics(module: nn.Module) -> Iterator[None]:
+    """One batch with a NaN would spoil running statistics for good, even if its step is skipped."""
+    buffers = [each.data for each in module.buffers() if each.ndim == 1] if module.training else []
+    buffers = [each for each in buffers if each.is_floating_point()]
+    before = torch.cat(buffers) if buffers else None
+    yield
+    if before is not None:
+        after = torch.cat(buffers)
+        torch.foreach.copy_(buffers, torch.where(after.isfinite(), after, before).split(list(map(len, buffers))))
 
 
 def _starts_in_place(module: nn.Module) -> bool:

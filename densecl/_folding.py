@@ -21,7 +21,7 @@ from ._compat import (
     packed_convolution,
     tree_leaves,
 )
-from ._hooks import Handles, Hook
+from ._hooks import Handles, Hook, has_own_forward
 
 CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 
@@ -94,6 +94,7 @@ def speed_up(root: nn.Module, pairs: dict[str, str], untouched: Iterable[nn.Modu
             norm.forward = _after_norm(norm)
         # A shallow copy, because a reference cycle would keep the weights until the next garbage collection.
         original = copy.copy(convolution)
+        vars(original).pop("forward", None)
         if pack and _can_pack(convolution):
             convolution.forward = _Packed(original, norm)
         elif norm is not None:
@@ -117,7 +118,7 @@ def _is_plain_convolution(module: nn.Module) -> bool:
 
 def _is_untouched(module: nn.Module) -> bool:
     hooks = forward_hooks(module).values()
-    return "forward" not in vars(module) and all(isinstance(hook, Hook) for hook in hooks)
+    return has_own_forward(module) and all(isinstance(hook, Hook) for hook in hooks)
 
 
 def _after_norm(module: Any) -> Callable[[Tensor], Tensor] | None:

@@ -64,6 +64,10 @@ class Forward:
             raise DenseCLError(f"Head {name!r} did not run in the last forward pass. The model must call it.")
         return ran
 
+    def levels(self, head: HeadInfo) -> list[str]:
+        """The keys of those of a head's auxiliary levels that both student and teacher have scores for."""
+        return [key for key in head.level_keys if key in self.student.scores and key in self.teacher.scores]
+
     def over_ranks(self, sums: Tensor) -> Tensor:
         """Sums over this rank's images as sums over the whole batch, under DDP or FSDP. No gradient passes."""
         parallel = self._network.recorder.last_record().parallel

@@ -11,13 +11,14 @@ from torch import Tensor, nn
 from ._errors import DenseCLError
 from ._heads import HeadInfo
 from ._inputs import Inputs
-from ._isolation import reseed
+from ._isolation import attributes_kept, private_randomness
 from ._kernels import zeros_like
 from ._losses import check_target
 from ._network import Network
 from ._ranks import add_up, gathered
 from ._record import Record
 from ._tensors import spread, widened
+from ._unreached import Unreached
 
 Objective = Callable[[Tensor, Tensor | None], Tensor]
 VECTORISED_BYTES = 2**30  # what the gradients of one vectorised pass may take
@@ -31,9 +32,11 @@ class ImageGradients(contextlib.ExitStack):
         super().__init__()
         self._network, self._head = network, head
         self._parameters = {name: value for name, value in parameters.items() if value.is_floating_point()}
+        self._modules = list(network.root.modules())
         self._totals: dict[str, Tensor] = {}
         self._images = self._weights_in_use = 0
-        self._seed = gathered(int(torch.randint(2**31, (), device="cpu")))[0]
+        self._seed = gathered(network.seed)[0] * 2**20
+        self._unreached: Unreached | None = None
         self._may_reorder = network.device.type == "cpu"
         self._moments = torch.zeros(2, dtype=torch.float64)  # the sums of each output's mean and mean square
         self._per_pass = VECTORISED_BYTES // max(1, sum(4 * value.numel() for value in parameters.values()))
@@ -42,6 +45,7 @@ class ImageGradients(contextlib.ExitStack):
         self.enter_context(torch.inference_mode(False))
         self.enter_context(torch.enable_grad())
         self.enter_context(torch.autocast(self._network.device.type, enabled=False))  # float16 would underflow
+        self._draws = self.enter_context(private_randomness())
         self._network.recorder.damps = False
         self.callback(setattr, self._network.recorder, "damps", True)
         for parameter in self._parameters.values():
@@ -64,9 +68,9 @@ class ImageGradients(contextlib.ExitStack):
         start = 0
         while start < inputs.count:
             # The first image of a batch goes alone, to check the labels and to find a training-only head.
-            many = vectorise and start > 0 and self._per_pass > 1
+            many = vectorise and start > 0 and self._per_pass > 1 and not (self._unreached and self._unreached.names)
             rows = slice(start, start + (self._per_pass if many else 1))
-            reseed([self._network.device], self._seed + numbers[start])
+            self._draws.reseed(self._seed + numbers[start])
             try:
                 if many:
                     self._many(objective, power, inputs.rows(rows), _rows(target, rows))
@@ -89,7 +93,8 @@ class ImageGradients(contextlib.ExitStack):
         return float(spread((square - mean**2).clamp_min(0), mean))
 
     def _one(self, objective: Objective, power: int, image: Inputs, targets: Tensor | None, rows: slice) -> None:
-        logits = widened(self._run(image).logits(self._head.name))
+        with attributes_kept(self._modules):  # a cache would tie this image to the last one's graph
+            logits = widened(self._run(image.map(Tensor.clone)).logits(self._head.name))
         if targets is not None and rows.start == 0:
             check_target(self._head, logits.expand(len(targets), *logits.shape[1:]), targets)
         if not logits.requires_grad:
@@ -100,6 +105,10 @@ class ImageGradients(contextlib.ExitStack):
         found = {
             name: each.to_dense() for name, each in zip(self._parameters, gradients, strict=True) if each is not None
         }
+        self._unreached = self._unreached or Unreached(
+            self._network, self._head, self._parameters.keys() - found.keys()
+        )
+        found = self._unreached.gradients(image, lambda scores: objective(scores, _rows(targets, rows))) | found
         for name in found.keys() - self._totals.keys():
             self._totals[name] = zeros_like(self._parameters[name])
             self._weights_in_use += self._totals[name].numel()

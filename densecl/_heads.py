@@ -1,16 +1,19 @@
 """What a head is: as the user declares it, as it is built, and as the learner tracks it."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Literal, get_args
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import Any, Literal, get_args
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from ._errors import DenseCLError, check_choice, check_number
 
 Kind = Literal["segmentation", "multilabel", "regression", "classification"]
 KINDS: tuple[Kind, ...] = get_args(Kind)
 VOID = 255
+NOTHING = -100  # torch's own ignore_index
+HOLES = 0, 65535  # what depth sensors write where they have no reading
 
 
 @dataclass(frozen=True)
@@ -18,16 +21,16 @@ class Head:
     """Declares one output of the model.
 
     Attributes:
-        module: A submodule or its dotted path. `""` is the whole model.
-        kind: Left out, it is "segmentation"; "classification" for a head that ends in a linear layer;
-            "multilabel" for one that ends in a sigmoid. A one-channel head must state it.
+        module: A submodule or its dotted path. `""` is the whole model. Left out, densecl finds it.
+        kind: Left out, it is "segmentation"; "classification" for a head with one prediction an image;
+            "multilabel" for one that ends in a sigmoid. A one-channel module that you name must state it.
         ignore_index: The target value that does not count. The default, 255, counts wherever it is
             a real value: in regression, and in a head with more than 255 classes.
         background: The class that stands for "none of this task's classes", if there is one.
         output: The key, field or position of the prediction, if the module returns several values.
     """
 
-    module: str | nn.Module
+    module: str | nn.Module | None = None
     kind: Kind | None = None
     ignore_index: int | None = VOID
     background: int | None = None
@@ -47,6 +50,11 @@ class HeadLayout:
         channels_last: Whether the channels are the output's last dimension, as after a linear layer.
         initialise: Gives a new copy its starting weights, after torch's default initialisation.
         root: The part of the named module that is the head, if the rest is shared between tasks.
+        channelwise: Parameters and buffers with one value for each row, such as a normalisation layer's.
+        rows: The rows for each channel: more than one where a layer predicts a whole patch.
+        interleaved: Whether such rows run through all channels for one pixel, before the next pixel.
+        trailing: The rows after the last channel's, such as a query's "no object". They stay last.
+        predict: Turns what the model returns into (N, C, ...) class probabilities, where it returns only their parts.
     """
 
     layers: tuple[str, ...] = ()
@@ -56,6 +64,29 @@ class HeadLayout:
     channels_last: bool = False
     initialise: Callable[[nn.Module], None] | None = None
     root: str = ""
+    channelwise: tuple[str, ...] = ()
+    rows: int = 1
+    interleaved: bool = False
+    trailing: int = 0
+    predict: Callable[[Any], Tensor] | None = None
+
+    @property
+    def paths(self) -> tuple[str, ...]:
+        return self.layers + self.mixers + self.channelwise
+
+    def size(self, channels: int) -> int:
+        """The rows of each layer."""
+        return channels * self.rows + self.trailing
+
+    def class_rows(self, channels: int) -> Tensor:
+        """The numbers of each channel's rows, as (channels, rows)."""
+        rows = torch.arange(channels * self.rows, device="cpu")
+        return rows.view(self.rows, channels).T if self.interleaved else rows.view(channels, self.rows)
+
+    def kept_rows(self, channels: int, kept: int) -> Tensor:
+        """The rows of the first `kept` channels and the trailing ones, in order."""
+        trailing = torch.arange(channels * self.rows, self.size(channels), device="cpu")
+        return torch.cat([self.class_rows(channels)[:kept].flatten().sort().values, trailing])
 
 
 @dataclass(frozen=True)
@@ -75,6 +106,20 @@ class Features:
 
 
 @dataclass(frozen=True)
+class WeightChange:
+    """What a module adds to a weight inside it, without writing to that weight.
+
+    Attributes:
+        delta: Gives the addition, shaped like the weight and differentiable.
+        parameters: Those that it is made of.
+    """
+
+    weight: nn.Parameter
+    delta: Callable[[], Tensor]
+    parameters: list[nn.Parameter]
+
+
+@dataclass(frozen=True)
 class HeadInfo:
     """A head as the learner knows it.
 
@@ -88,7 +133,19 @@ class HeadInfo:
         pending: Whether it was wrapped, added or grown since its last task ended.
         grown: Whether it has ever grown.
         grown_from: The channels it had when its last task ended, if it has grown since.
-        untrained: A digest of an added head's starting weights.
+        untrained: A digest of its weights, if they include some that have not been trained.
+        found: Whether densecl finds its place, by running the model.
+        assumed: Whether densecl chose its kind.
+        declared: Its path and kind when it was wrapped or added.
+        surveyed: Whether a run has shown the next four.
+        channels_last: Whether the channels are the last dimension of the model's prediction.
+        direct: Whether at most a resizing lies between its output and that prediction.
+        levels: The paths of auxiliary and deep-supervision layers that predict the same classes.
+        rest: All that grows with it outside its own layout. These paths start at the model.
+        tail: How much it takes of the model's work after the head: all, only crops, flips and means, or none.
+        labels: The names that `add_classes` gave to classes.
+        fully_labelled: Whether the user has said that no class stands for old ones in the current task's masks.
+        held: For each parameter that was frozen until it grew, the axis and the rows that stay as they are.
     """
 
     name: str
@@ -107,6 +164,18 @@ class HeadInfo:
     grown: bool = False
     grown_from: int | None = None
     untrained: str | None = None
+    found: bool = False
+    assumed: bool = False
+    declared: tuple[str, str] = ("", "")
+    surveyed: bool = False
+    channels_last: bool = False
+    direct: bool = True
+    levels: tuple[str, ...] = ()
+    rest: tuple[HeadLayout, ...] = ()
+    tail: Literal["whole", "places", "none"] = "whole"
+    labels: dict[int, str] = field(default_factory=dict, hash=False)
+    fully_labelled: bool = False
+    held: dict[str, tuple[int, list[int]]] = field(default_factory=dict, hash=False)
 
     def __post_init__(self) -> None:
         check_choice("head kind", self.kind, KINDS)
@@ -129,6 +198,33 @@ class HeadInfo:
         """Whether old classes may be labelled as background in the current task's masks."""
         return self.grown_from is not None and self.background is not None
 
+    @property
+    def holes(self) -> tuple[int, ...]:
+        """The target values that mean "no reading" in a depth map, if this head is known to predict one."""
+        named = self.ignore_index is not None and any(word in self.name.lower() for word in ("depth", "disparity"))
+        return HOLES if self.kind == "regression" and (named or self.ignore_index == 0) else ()
+
+    @property
+    def may_hide_logits(self) -> bool:
+        """Whether its module has to be watched from its start, for a softmax or a sigmoid."""
+        return self.layout.activation != "none" and not self.layout.scores and self.kind != "regression"
+
+    @property
+    def level_keys(self) -> list[str]:
+        """Under which its levels' scores are recorded."""
+        return [f"{self.name}.{number}" for number in range(1, len(self.levels) + 1)]
+
+    @property
+    def module_output(self) -> str | int | None:
+        """`output`, unless that is a key of what the whole model returns."""
+        return None if self.found and self.path else self.output
+
+    @property
+    def places(self) -> list[str]:
+        """The paths of the modules that belong to it."""
+        own = [self.path] if self.path else self.layout.layers + self.layout.mixers
+        return [*own, *(path for layout in self.rest for path in layout.layers + layout.mixers)]
+
     def check_channels(self, channels: int) -> None:
         if channels == 1 and self.exclusive:
             raise DenseCLError(
@@ -136,3 +232,9 @@ class HeadInfo:
                 'State kind="multilabel" for binary masks or kind="regression" for depth, '
                 "in densecl.Head(...) or add_head(...)."
             )
+
+
+def only_branches_learn(heads: Iterable[HeadInfo]) -> bool:
+    """Whether every head that is being learned is a new one with a side branch, so the shared layers hardly move."""
+    pending = [head for head in heads if head.pending]
+    return bool(pending) and all(head.branch and not head.consolidated for head in pending)

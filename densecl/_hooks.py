@@ -1,19 +1,17 @@
-"""Forward hooks that never travel with a copy of the model, and copies without them."""
+"""Forward hooks that never travel with a copy of the model."""
 
-import copy
 import functools
-import itertools
 import sys
+import types
 import weakref
 from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.utils.hooks import RemovableHandle
 
-from ._compat import forward_hooks, remove_forward_hook, without_fsdp
-from ._shards import is_sharded, whole
+from ._compat import forward_hooks, remove_forward_hook
 
 
 def eager[Function: Callable[..., Any]](function: Function) -> Function:
@@ -28,18 +26,6 @@ def eager[Function: Callable[..., Any]](function: Function) -> Function:
         return (disabled or function)(*args, **kwargs)
 
     return call  # type: ignore[return-value]
-
-
-def recompile() -> None:
-    """Make `torch.compile` trace again, and mind hooks from now on.
-
-    By default it does not, and would run a hooked model on the graph of an earlier state or of a plain copy.
-    """
-    from torch._dynamo import config, convert_frame  # imported late, as it is slow; any hook or optimizer would too
-
-    config.skip_nnmodule_hook_guards = False
-    if convert_frame.input_codes.seen:  # resetting is slow, even when nothing was compiled
-        torch.compiler.reset()
 
 
 class Hook:
@@ -87,26 +73,67 @@ class Tap(Hook):
         self._notes[self._key] = (output or args)[0]
 
 
+class KeepsStatistics(Hook):
+    """Takes the place of a layer's `reset_running_stats`, which `swa_utils.update_bn` calls. A copy resets again."""
+
+    def __init__(self, layer: nn.Module) -> None:
+        self._layer = weakref.ref(layer)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        layer: Any = self._layer()
+        return functools.partial, (type(layer).reset_running_stats, layer)
+
+
 class Handles:
     """A set of installed hooks, removed together or when their owner goes."""
 
     def __init__(self) -> None:
-        self._handles: list[RemovableHandle] = []
+        self._handles: list[tuple[nn.Module, RemovableHandle]] = []
         weakref.finalize(self, _remove, self._handles)
 
     def before(self, module: nn.Module, hook: Callable[..., None], **options: bool) -> None:
-        self._handles.append(module.register_forward_pre_hook(hook, **options))
+        self._keep(module, module.register_forward_pre_hook(hook, **options))
 
     def after(self, module: nn.Module, hook: Callable[..., None], **options: bool) -> None:
-        self._handles.append(module.register_forward_hook(hook, **options))
+        self._keep(module, module.register_forward_hook(hook, **options))
+
+    def rest(self, layer: nn.Module) -> None:
+        """Run `layer` in eval mode, and keep any statistics that it has."""
+        self.before(layer, hook := EvalMode())
+        self.after(layer, hook, always_call=True)
+        if hasattr(layer, "reset_running_stats"):
+            vars(layer)["reset_running_stats"] = KeepsStatistics(layer)
+
+    def _keep(self, module: nn.Module, handle: RemovableHandle) -> None:
+        # torch.compile would go on using a graph from before the module had hooks. It does check for this attribute.
+        vars(module).setdefault("forward", module.forward)
+        self._handles.append((module, handle))
 
     def clear(self) -> None:
         _remove(self._handles)
 
 
-def _remove(handles: list[RemovableHandle]) -> None:
+def _remove(handles: list[tuple[nn.Module, RemovableHandle]]) -> None:
     while handles:
-        handles.pop().remove()
+        module, handle = handles.pop()
+        if handle.id in forward_hooks(module):
+            handle.remove()
+            _unmark(module)
+
+
+def _unmark(module: nn.Module) -> None:
+    """Take back the attributes that went with hooks that are gone."""
+    hooks, attributes = forward_hooks(module).values(), vars(module)
+    if not any(isinstance(hook, Hook) for hook in hooks) and has_own_forward(module):
+        attributes.pop("forward", None)
+    if not any(isinstance(hook, EvalMode) for hook in hooks):
+        attributes.pop("reset_running_stats", None)
+
+
+def has_own_forward(module: nn.Module) -> bool:
+    """Whether `module.forward` is its class's."""
+    forward = vars(module).get("forward")
+    return forward is None or forward == types.MethodType(type(module).forward, module)
 
 
 def strip_hooks(root: nn.Module) -> None:
@@ -115,27 +142,4 @@ def strip_hooks(root: nn.Module) -> None:
         for handle, hook in forward_hooks(module).items():
             if isinstance(hook, Hook):
                 remove_forward_hook(module, handle)
-
-
-def plain_copy[Module: nn.Module](root: Module, tensors: Callable[[Tensor], Tensor] | None = None) -> Module:
-    """A deep copy without densecl's hooks or FSDP. `tensors` makes its parameters and buffers, if given."""
-    memo: dict[int, Any] = {
-        id(value): value.detach()  # deepcopy refuses the activations that some modules keep
-        for module in root.modules()
-        for value in vars(module).values()
-        if isinstance(value, Tensor) and not value.is_leaf
-    }
-    for tensor in itertools.chain(root.parameters(), root.buffers()):
-        if tensors:
-            memo[id(tensor)] = tensors(tensor)
-        elif is_sharded(tensor):
-            memo[id(tensor)] = nn.Parameter(whole(tensor).clone(), tensor.requires_grad)
-    with without_fsdp(root):
-        duplicate = copy.deepcopy(root, memo)
-    strip_hooks(duplicate)
-    return duplicate
-
-
-def skeleton[Module: nn.Module](root: Module) -> Module:
-    """A copy of the modules alone, which shares every parameter and buffer with `root`."""
-    return plain_copy(root, lambda tensor: tensor)
+        _unmark(module)

@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from torch.optim import Optimizer
 
     from ._forward import Forward
-    from ._heads import Features, Head, HeadInfo, HeadLayout
+    from ._heads import Features, Head, HeadInfo, HeadLayout, WeightChange
     from ._regularizer import Regularizer
     from ._task import Task
 
@@ -30,12 +30,35 @@ class Providers:
         """The main head of `model`, if this plugin knows its family."""
 
     @hookspec(firstresult=True)
-    def densecl_head_layout(self, module: nn.Module) -> HeadLayout | None:
-        """How the head `module` is built, if this plugin knows its class."""
+    def densecl_head_layout(self, module: nn.Module, model: nn.Module, path: str) -> HeadLayout | None:
+        """How the head `module` is built, if this plugin knows. It stands at `path` in `model`, or is `model`."""
 
     @hookspec(firstresult=True)
     def densecl_find_features(self, model: nn.Module, head: str) -> Features | None:
         """What a side branch beside the head at path `head` can read, if this plugin knows the model's family."""
+
+    @hookspec(firstresult=True)
+    def densecl_input_shape(self, model: nn.Module) -> tuple[int, ...] | None:
+        """The shape of one image that `model` takes, for a run before any batch has been seen."""
+
+    @hookspec(firstresult=True)
+    def densecl_inner_model(self, model: nn.Module) -> str | None:
+        """If `model` only passes its calls on, the path of the model that gets them. Other hooks are given that one."""
+
+    @hookspec(firstresult=True)
+    def densecl_twins(self, model: nn.Module, layer: str) -> list[str] | None:
+        """The paths of layers that do not run, but must keep the shape of the one at `layer`."""
+
+    @hookspec(firstresult=True)
+    def densecl_weight_change(self, module: nn.Module) -> list[WeightChange] | None:
+        """How `module` changes weights inside it without writing to them, as LoRA does."""
+
+    @hookspec
+    def densecl_head_changed(self, model: nn.Module, head: HeadInfo) -> None:
+        """`head` has grown, or has taken the place of the model's own. Bring settings such as `config` in line.
+
+        Assign new objects and do not edit the old ones, so that a failure can be undone.
+        """
 
 
 class LifeCycle:

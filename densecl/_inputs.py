@@ -1,10 +1,12 @@
 """The arguments of one call to the model."""
 
-from collections.abc import Callable
+import inspect
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -40,6 +42,32 @@ class Inputs:
     def map(self, change: Callable[[Tensor], Tensor]) -> Inputs:
         return Inputs(*tree_map_only(Tensor, change, (self.args, self.kwargs)))
 
+    def without_labels(self, parameters: Mapping[str, inspect.Parameter]) -> Inputs:
+        """Labels for a model's own loss are no input. A teacher would fail on those of new classes."""
+        names = ("labels", "mask_labels", "class_labels") if "mask_labels" in parameters else ("labels",)
+        dropped = {name for name in names if name in parameters and parameters[name].default is None}
+        places = {place for place, name in enumerate(parameters) if name in dropped}
+        args = tuple(None if place in places else each for place, each in enumerate(self.args))
+        return Inputs(args, {name: each for name, each in self.kwargs.items() if name not in dropped})
+
+    def outline(self) -> Inputs:
+        """The same call without the images: their tensors keep only a shape and a type."""
+        return self.map(
+            lambda each: torch.empty_like(each, device="meta") if each.is_floating_point() or each.ndim > 3 else each
+        )
+
+    def filled(self, like: Tensor) -> Inputs:
+        """An outline with made-up images, on the device and in the float type of the weight `like`."""
+        generator = torch.Generator("cpu").manual_seed(0)
+
+        def fill(tensor: Tensor) -> Tensor:
+            if not tensor.is_meta:
+                return tensor.to(like.device)
+            values = torch.rand(tensor.shape, generator=generator, device="cpu")
+            return values.to(like) if tensor.is_floating_point() else values.round().to(like.device, tensor.dtype)
+
+        return self.map(fill)
+
     def rows(self, rows: Rows) -> Inputs:
         """The same call on some of the images."""
         return Inputs(*take_rows((self.args, self.kwargs), rows, self.count))
@@ -52,9 +80,9 @@ def take_rows(tree: Any, rows: Rows, count: int) -> Any:
 
 def resized(dense: Tensor, size: tuple[int, ...]) -> Tensor:
     """`dense` (N, C, ...) at `size`, unless it has another number of spatial dimensions."""
-    if len(size) not in (2, 3) or dense.ndim != len(size) + 2 or tuple(dense.shape[2:]) == tuple(size):
+    if len(size) not in (1, 2, 3) or dense.ndim != len(size) + 2 or tuple(dense.shape[2:]) == tuple(size):
         return dense
     if not dense.is_floating_point():
         return F.interpolate(dense.float(), size=size, mode="nearest-exact").to(dense.dtype)
-    mode = "bilinear" if len(size) == 2 else "trilinear"
+    mode = ("linear", "bilinear", "trilinear")[len(size) - 1]
     return F.interpolate(dense, size=size, mode=mode, align_corners=False)

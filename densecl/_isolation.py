@@ -2,56 +2,150 @@
 
 import contextlib
 import random
-from collections.abc import Iterable, Iterator
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
 
 import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from ._compat import own_buffers
+from ._operations import DROPOUTS
+
+DRAWS = {"rand", "randn", "randint", "rand_like", "randn_like", "randint_like", "randperm", "poisson", "multinomial"}
+DRAWS |= {"bernoulli", "bernoulli_", "normal", "normal_", "uniform_", "random_", "exponential_", "kaiming_uniform_"}
+TORCHS_OWN = frozenset(vars(nn.Module()))
+
+
+class PrivateDraws(TorchFunctionMode):
+    """In this thread, torch's random functions use generators of their own, and dropout is off.
+
+    Attributes:
+        drawn: Whether any of them has been called.
+    """
+
+    def __init__(self, seed: int) -> None:
+        super().__init__()
+        self.drawn = False
+        self.reseed(seed)
+
+    def reseed(self, seed: int) -> None:
+        self._seed = seed
+        self._generators: dict[torch.device, torch.Generator] = {}
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        kwargs, name = kwargs or {}, getattr(func, "__name__", "")
+        if name in DROPOUTS and args and kwargs.get("training", True):
+            self.drawn = True
+            return args[0]
+        if name == "scaled_dot_product_attention" and kwargs.get("dropout_p"):
+            kwargs = kwargs | {"dropout_p": 0.0}
+        if name in DRAWS and kwargs.get("generator") is None:
+            self.drawn = True
+            like = next((each.device for each in (*args, *kwargs.values()) if isinstance(each, Tensor)), None)
+            device = torch.device(kwargs.get("device") or like or torch.get_default_device())
+            if device.type != "meta":
+                if device not in self._generators:
+                    self._generators[device] = torch.Generator(device).manual_seed(self._seed)
+                kwargs = kwargs | {"generator": self._generators[device]}
+        return func(*args, **kwargs)
 
 
 @contextlib.contextmanager
-def private_randomness(devices: Iterable[torch.device] = (), seed: int | None = None) -> Iterator[None]:
-    """Restore every global generator afterwards. Data loaders draw from Python's and NumPy's too."""
-    python, numpy = random.getstate(), np.random.get_state()
-    accelerators = list({device for device in devices if device.type not in ("cpu", "meta")})
+def private_randomness(seed: int = 0) -> Iterator[PrivateDraws]:
+    """Keep the block's random draws apart from the program's."""
+    with global_randomness_kept(), PrivateDraws(seed) as draws:
+        yield draws
+
+
+@contextlib.contextmanager
+def global_randomness_kept() -> Iterator[None]:
+    """Undo draws that no generator can be handed to, such as NumPy's in a dataset.
+
+    Not if the program has other threads, whose draws that would undo as well.
+    """
+    this = threading.current_thread()
+    if this.daemon or any(not each.daemon and each is not this for each in threading.enumerate()):
+        yield
+        return
+    python, numpy, own = random.getstate(), np.random.get_state(), torch.get_rng_state()
     try:
-        with torch.random.fork_rng(accelerators, device_type=accelerators[0].type if accelerators else "cuda"):
-            if seed is not None:
-                reseed(accelerators, seed)
-            yield
+        yield
     finally:
         random.setstate(python)
         np.random.set_state(numpy)
+        torch.set_rng_state(own)
 
 
-def reseed(devices: Iterable[torch.device], seed: int) -> None:
-    """Unlike `torch.manual_seed`, this leaves other devices' generators alone."""
-    torch.default_generator.manual_seed(seed)
-    for device in devices:
-        if device.type not in ("cpu", "meta"):
-            state = torch.Generator(device).manual_seed(seed).get_state()
-            torch.get_device_module(device).set_rng_state(state, device)
+@contextlib.contextmanager
+def unchanged(modules: Iterable[nn.Module]) -> Iterator[None]:
+    """Afterwards, these modules' buffers and attributes are as before."""
+    modules = list(modules)
+    slots = [(owner, *item) for owner in map(own_buffers, modules) for item in owner.items() if item[1] is not None]
+    values = [buffer.detach().clone() for _, _, buffer in slots]
+    try:
+        with attributes_kept(modules):
+            yield
+    finally:
+        for (owner, name, buffer), value in zip(slots, values, strict=True):
+            owner[name] = buffer
+            if buffer.shape == value.shape:
+                buffer.data.copy_(value)  # .data: graphs stay valid
+            else:
+                buffer.data = value
+
+
+@contextlib.contextmanager
+def attributes_kept(modules: Iterable[nn.Module]) -> Iterator[None]:
+    """Put back the attributes, such as caches, of modules that are not torch's. Meanwhile they are off any graph."""
+    spaces = [vars(module) for module in modules if not type(module).__module__.startswith("torch.nn.")]
+    attributes = list(map(_state, spaces))
+    contents = [(each, each.copy()) for state in attributes for each in state.values() if type(each) in (list, dict)]
+    tables: list[Any] = [*zip(spaces, attributes, strict=True), *contents]
+    try:
+        for table, before in tables:
+            for key, value in before.items() if isinstance(before, dict) else enumerate(before):
+                if isinstance(value, Tensor) and value.grad_fn:
+                    table[key] = value.detach()
+        yield
+    finally:
+        for space, before in zip(spaces, attributes, strict=True):
+            now = _state(space)
+            # A flag alone notes something that stays done, such as that transformers has installed its hooks.
+            if any(not isinstance(value, bool) and value is not before.get(name) for name, value in now.items()):
+                for name in now.keys() - before.keys():
+                    del space[name]
+                space.update(before)
+        for container, before in contents:
+            container.clear()
+            (container.update if isinstance(container, dict) else container.extend)(before)
+
+
+def _state(space: dict[str, Any]) -> dict[str, Any]:
+    return {name: space[name] for name in space.keys() - TORCHS_OWN if not callable(space[name])}
+
+
+@contextlib.contextmanager
+def flagged(modules: Iterable[nn.Module], *, training: bool) -> Iterator[None]:
+    """Set the train flags of just these modules for a while. Unlike `eval`, this cannot merge weights."""
+    # Through each module's dict, which is quicker: GEM comes here at every step.
+    before = [(space, space["training"]) for space in map(vars, modules)]
+    try:
+        for space, _ in before:
+            space["training"] = training
+        yield
+    finally:
+        for space, flag in before:
+            space["training"] = flag
 
 
 @contextlib.contextmanager
 def evaluating(root: nn.Module) -> Iterator[None]:
-    """Eval mode, after which train flags, buffers and the random state are as before."""
-    # Through each module's dict, as GEM comes here at every step; and not eval(), which may change weights.
-    modules = [vars(module) for module in root.modules()]
-    flags = [module["training"] for module in modules]
-    slots = [(owner, *item) for owner in (each["_buffers"] for each in modules) for item in owner.items()]
-    buffers = [buffer.data for _, _, buffer in slots if buffer is not None]  # .data: graphs stay valid
-    values = [buffer.clone() for buffer in buffers]
-    devices = {each.device for module in modules for each in module["_parameters"].values() if each is not None}
-    try:
-        for module in modules:
-            module["training"] = False
-        with private_randomness(devices):
-            yield
-    finally:
-        for module, training in zip(modules, flags, strict=True):
-            module["training"] = training
-        for owner, name, buffer in slots:
-            owner[name] = buffer
-        for buffer, before in zip(buffers, values, strict=True):
-            buffer.copy_(before)
+    """Eval mode, after which train flags, buffers, caches and the random state are as before."""
+    modules = list(root.modules())
+    with unchanged(modules), flagged(modules, training=False), private_randomness():
+        yield

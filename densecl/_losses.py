@@ -1,15 +1,19 @@
 """The supervised loss of each kind of head."""
 
 import warnings
+from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from ._errors import DenseCLError
-from ._heads import VOID, HeadInfo
+from ._heads import HOLES, VOID, HeadInfo
 from ._inputs import resized
-from ._tensors import widened
+from ._tensors import plain, widened
+
+HOLE_SHARE = 1e-3  # fewer zeros than this may be chance
+UNSEEN = 30.0  # how far below the background a logit counts for nothing
 
 
 def supervised_loss(head: HeadInfo, logits: Tensor, target: Tensor) -> Tensor:
@@ -26,6 +30,30 @@ def supervised_loss(head: HeadInfo, logits: Tensor, target: Tensor) -> Tensor:
         measure = F.l1_loss if head.kind == "regression" else F.binary_cross_entropy_with_logits
         total = torch.where(valid, measure(logits, values, reduction="none"), 0).sum()
     return total / valid.sum().clamp_min(1)
+
+
+def own_loss(criterion: Callable[[Tensor, Tensor], Tensor], head: HeadInfo, logits: Tensor, target: Tensor) -> Tensor:
+    """The user's loss. Where a grown head's masks say background, it sees the old classes' probability as that."""
+    axes = logits.ndim - 2
+    logits = resized(widened(logits), tuple(target.shape[-axes:])) if 0 < axes < target.ndim else widened(logits)
+    if head.background is not None and head.grown_from is not None:
+        old, labels = logits[:, : head.grown_from], class_ids(logits, target)[:, None]
+        any_old = old.logsumexp(1)
+        merged = (any_old.detach() - UNSEEN)[:, None].expand_as(old).select_scatter(any_old, 1, head.background)
+        labelled = (labels >= 0) & (labels < head.grown_from) & (labels != head.background)
+        logits = torch.cat([torch.where(labelled, old, merged), logits[:, head.grown_from :]], 1)
+    loss = criterion(logits, target)
+    if not isinstance(loss, Tensor) or loss.numel() != 1:
+        found = f"shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else type(loss).__name__
+        raise DenseCLError(f"criterion must return a scalar tensor, not {found}.")
+    return plain(loss).reshape(())
+
+
+def class_ids(logits: Tensor, target: Tensor) -> Tensor:
+    """As (N, ...), also from one-hot masks."""
+    if target.ndim < logits.ndim:
+        return target.long()
+    return target[:, 0].long() if target.shape[1] == 1 else widened(target).argmax(1)
 
 
 def old_scores(head: HeadInfo, scores: Tensor, channels: int | None) -> Tensor:
@@ -49,6 +77,7 @@ def class_labels(head: HeadInfo, logits: Tensor, target: Tensor) -> Tensor:
 def check_target(head: HeadInfo, logits: Tensor, target: Tensor) -> None:
     """Raise for labels that the head cannot predict."""
     if head.kind == "regression":
+        _check_holes(head, logits, target)
         return
     target = shaped_target(head, logits, target)
     highest = logits.shape[1] - 1 if head.exclusive else 1
@@ -69,6 +98,19 @@ def check_target(head: HeadInfo, logits: Tensor, target: Tensor) -> None:
             f"A target of the binary head {head.name!r} holds only 0 and 255, and 255 is ignored. "
             "If 255 means positive, divide the masks by 255.",
             stacklevel=2,
+        )
+
+
+def _check_holes(head: HeadInfo, logits: Tensor, target: Tensor) -> None:
+    """Among positive values, zeros are holes in a depth map but real in a height map. Only the user knows which."""
+    if head.ignore_index != VOID or head.holes or logits.shape[1] != 1:
+        return
+    values = widened(target)
+    zeros = ((values == 0).sum() > HOLE_SHARE * values.numel()) & (values > 0).any() & ~(values < 0).any()
+    if zeros | (values == HOLES[1]).any():
+        raise DenseCLError(
+            f"The target of head {head.name!r} holds {HOLES[not zeros]}, which marks holes in depth maps. If it does "
+            "here, pass ignore_index=0 to densecl.Head or add_head. If it is a real value, pass ignore_index=None."
         )
 
 
@@ -99,6 +141,8 @@ def shaped_target(head: HeadInfo, logits: Tensor, target: Tensor) -> Tensor:
 
 def valid_targets(head: HeadInfo, logits: Tensor, target: Tensor) -> Tensor:
     valid = target.isfinite()
+    for hole in head.holes:
+        valid &= widened(target) != hole
     void_is_real = head.kind == "regression" or (head.exclusive and logits.shape[1] > VOID)
     if head.ignore_index is None or (head.ignore_index == VOID and void_is_real):
         return valid

@@ -13,8 +13,8 @@ from . import _examples
 from ._errors import check_number
 from ._examples import Example
 from ._forward import Forward
-from ._heads import HeadInfo
-from ._isolation import evaluating, private_randomness
+from ._heads import NOTHING, HeadInfo
+from ._isolation import evaluating
 from ._losses import old_scores, supervised_loss
 from ._network import Network
 from ._ranks import add_up, gathered, place
@@ -61,10 +61,7 @@ class Memory(State):
 
     def loss(self, network: Network, examples: Sequence[Example]) -> Tensor:
         """The mean of the examples' supervised losses, from a pass in the network's current mode."""
-        with contextlib.ExitStack() as stack:
-            stack.enter_context(private_randomness([network.device], seed=network.steps))
-            if not network.model.training:
-                stack.enter_context(evaluating(network.root))
+        with contextlib.nullcontext() if network.model.training else evaluating(network.root):
             return _mean_loss(network, examples)
 
     def gradient(self, network: Network, examples: Sequence[Example], parameters: Named) -> dict[str, Tensor]:
@@ -86,7 +83,9 @@ class Memory(State):
         """Examples stay on the host until they are drawn."""
 
     def state_dict(self) -> dict[str, Tensor]:
-        index = to_json({"tasks": self.tasks, "examples": [each.describe() for each in self.examples]})
+        index = to_json(
+            {"tasks": self.tasks, "examples": [each.describe() for each in self.examples]}, 2048 * self.capacity
+        )
         return {"index": index} | {
             f"{row}/{column}": packed.values
             for row, example in enumerate(self.examples)
@@ -128,11 +127,10 @@ def _mean_loss(network: Network, examples: Sequence[Example]) -> Tensor:
 
 
 def _summed_loss(network: Network, examples: list[Example]) -> Tensor:
-    weight = next(each for each in network.parameters.values() if each.is_floating_point())
     heads = dict.fromkeys(each.head for each in examples)
     # A live BatchNorm layer refuses a single image's 1×1 map.
     twice = len(examples) == 1 and network.model.training and isinstance(_examples.batch_key(examples[0]), tuple)
-    record = network.run(_examples.joined(examples * (1 + twice), weight), heads)
+    record = network.run(_examples.joined(examples * (1 + twice), network.weight), heads)
     rows = {head: widened(record.logits(head)).split(1) for head in heads}
     losses = []
     for row, example in enumerate(examples):
@@ -140,6 +138,9 @@ def _summed_loss(network: Network, examples: list[Example]) -> Tensor:
         # Classes that came later were background in its mask. Without a background, they were not in its image.
         if head.background is not None or not head.exclusive:
             logits = old_scores(head, logits, example.channels)
-        then = dataclasses.replace(head, grown_from=example.grown_from)
-        losses.append(supervised_loss(then, logits, example.tensors[-1].unpacked(logits)))
+        then, target = dataclasses.replace(head, grown_from=example.grown_from), example.tensors[-1].unpacked(logits)
+        if head.exclusive and example.channels:  # what meant "ignore" then may be a class now
+            target = torch.where((target >= 0) & (target.long() < example.channels), target.long(), NOTHING)
+            then = dataclasses.replace(then, ignore_index=NOTHING)
+        losses.append(supervised_loss(then, logits, target))
     return record.tied(torch.stack(losses).sum())

@@ -1,16 +1,28 @@
 """The user's model together with the added heads."""
 
-from collections.abc import Collection, Iterable, Iterator
+import contextlib
+import dataclasses
+import itertools
+import weakref
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from ._errors import unknown
-from ._heads import HeadInfo
+from ._copying import plain_copy
+from ._errors import DenseCLError, unknown
+from ._heads import VOID, HeadInfo, WeightChange
 from ._inputs import Inputs
+from ._isolation import flagged
+from ._layout import UNKNOWN, stated_layout
 from ._record import Record
-from ._recorder import Recorder
+from ._recorder import Recorder, find_module
+from ._registry import registry
+from ._survey import survey
+from ._trace import is_inside
+
+ATTEMPTS = 3  # at a survey. One may fail through no fault of the model's, on a wrong input.
 
 
 class Network:
@@ -19,36 +31,65 @@ class Network:
     Attributes:
         root: Holds "model" and "added", the modules of the added heads.
         heads: Every head by name.
+        named: Whether the user gave the heads to `wrap`.
         layers: The layers whose outputs are recorded as features.
-        trusted: Whether the model is known never to change a head's output in place.
         steps: The number of the training step, counted over all tasks and saved with them.
+        seed: Of densecl's own random draws, which leave the global generators alone. It is saved too.
+        listener: Gives the function to tell of new heads' places, and of parameters' new names.
     """
 
-    def __init__(self, root: Any, heads: dict[str, HeadInfo], layers: Iterable[str], *, trusted: bool) -> None:
+    def __init__(
+        self, root: Any, heads: dict[str, HeadInfo], layers: Iterable[str] = (), *, named: bool = True
+    ) -> None:
         self.root: nn.ModuleDict = root
         self.model: nn.Module = root["model"]
         self.added: nn.ModuleDict = root["added"]
-        self.heads, self.layers, self.trusted = heads, tuple(dict.fromkeys(layers)), trusted
-        self.steps = 0
-        for layer in self.layers:
-            find_module(self.model, layer)
-        self.recorder = Recorder(root, heads, self.layers, trusted=trusted)
+        self.heads, self.named = heads, named
+        self.steps, self.seed = 0, torch.initial_seed() % 2**31
+        self._attempts, self._guessed = ATTEMPTS, False
+        self._asleep: set[str] = set()
+        self._start(tuple(dict.fromkeys(layers)), None)
+
+    def _start(self, layers: tuple[str, ...], outline: Inputs | None) -> None:
+        self.listener: Callable[[], Callable[[dict[str, str]], None] | None] = lambda: None
+        self.recorder = Recorder(self.root, self.heads, layers, weakref.WeakMethod(self._before_pass))
+        self.recorder.outline = outline
+        self._changes: tuple[object, dict[str, tuple[WeightChange, list[str]]]] | None = None
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"recorder": None}
+        return vars(self) | {"recorder": (self.layers, self.recorder.outline), "listener": None, "_changes": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        self.recorder = Recorder(self.root, self.heads, self.layers, trusted=self.trusted)
+        self._start(*state["recorder"])
 
     def on(self, root: nn.Module, heads: dict[str, HeadInfo] | None = None) -> Network:
         """A network like this one, on a copy of its `root`."""
-        return Network(root, dict(self.heads if heads is None else heads), self.layers, trusted=self.trusted)
+        other = Network(root, dict(self.heads if heads is None else heads), self.layers, named=self.named)
+        other.steps, other.seed, other.recorder.outline = self.steps, self.seed, self.recorder.outline
+        return other
+
+    @property
+    def layers(self) -> tuple[str, ...]:
+        return self.recorder.layers
+
+    def watch_layers(self, layers: Iterable[str]) -> None:
+        wanted = tuple(dict.fromkeys(layers))
+        if wanted != self.layers:
+            for layer in wanted:
+                find_module(self.model, layer)
+            self.recorder.layers = wanted
+            self.recorder.refresh()
 
     @property
     def parameters(self) -> dict[str, nn.Parameter]:
         """Every parameter once, keyed like `cl.named_parameters()`."""
         return self.recorder.table.named()
+
+    @property
+    def weight(self) -> Tensor:
+        """One that shows the device and the float type."""
+        return next(each for each in self.parameters.values() if each.is_floating_point())
 
     @property
     def device(self) -> torch.device:
@@ -64,17 +105,107 @@ class Network:
         for module in self.recorder.table.sharded_modules():
             module.reshard()
 
+    @property
+    def surveyed(self) -> bool:
+        """Whether a run has shown how each of the model's own heads is built."""
+        return all(head.surveyed or head.origin != "model" for head in self.heads.values())
+
+    def follow_model(self) -> None:
+        """Notice modules that have been replaced or wrapped, as by LoRA or convert_sync_batchnorm."""
+        if not self.recorder.is_stale():
+            return
+        before, modules = self.parameters, dict(self.model.named_modules(remove_duplicate=False))
+        for name, head in self.heads.items():
+            if head.origin == "model":
+                found = head.found or head.path not in modules
+                path = head.path if head.path in modules else ""
+                layout = stated_layout(self.model, path) or UNKNOWN
+                changes: Any = {"path": path, "layout": layout, "found": found, "rest": (), "levels": ()}
+                self.heads[name] = dataclasses.replace(head, surveyed=False, **changes)
+        self._attempts = ATTEMPTS
+        self.recorder.refresh()
+        now = {parameter: name for name, parameter in self.parameters.items()}
+        self._tell({name: now[each] for name, each in before.items() if now.get(each, name) != name})
+
+    def survey(self, inputs: Inputs | None = None) -> None:
+        """Run a copy of the model, unless that is done: on `inputs`, or else on a made-up image."""
+        inputs = inputs or (None if self.surveyed else self._made_up())
+        if self.surveyed or not self._attempts or (inputs is None and self._guessed):
+            return
+        with torch.inference_mode(False), torch.autocast(self.device.type, enabled=self._casts(inputs)):
+            found = survey(plain_copy(self.model) if self.sharded else self.model, self.heads, inputs)
+        self._attempts, self._guessed = self._attempts - (inputs is not None), self._guessed or inputs is None
+        if found:
+            places = {self.heads[name].path: head.path for name, head in found[0].items()}
+            for name, head in self.heads.items():
+                self.heads[name] = found[0].get(name) or dataclasses.replace(head, path=places[head.path])
+            self.recorder.outline = self.recorder.outline or found[1].outline()
+            self.recorder.refresh()
+            self._tell({})
+
+    def _casts(self, inputs: Inputs | None) -> bool:
+        """Whether the model may need the caller's autocast to take these inputs."""
+        kinds = {each.dtype for each in inputs.tensors if each.is_floating_point()} if inputs else set()
+        return torch.is_autocast_enabled(self.device.type) and bool(kinds - {self.weight.dtype})
+
+    def example(self) -> Inputs | None:
+        """A made-up input like those that the model has been given, or None if none is known."""
+        if self.recorder.outline is None and not self._guessed:
+            self._guessed = True
+            found = survey(plain_copy(self.model) if self.sharded else self.model, {}, None)
+            self.recorder.outline = found[1].outline() if found else None
+        return self._made_up()
+
+    def _made_up(self) -> Inputs | None:
+        return self.recorder.outline and self.recorder.outline.filled(self.weight)
+
+    def _before_pass(self, inputs: Inputs, *, users: bool) -> None:
+        if users:
+            self.follow_model()
+        if not self.surveyed and not self.sharded:  # FSDP is in the middle of a pass, so that has to wait
+            self.survey(inputs)
+
+    def _tell(self, renamed: dict[str, str]) -> None:
+        if listener := self.listener():
+            listener(renamed)
+
+    def located(self, name: str) -> HeadInfo:
+        """The head, for a change that needs to know its layers."""
+        self.survey()
+        head = self.head(name)
+        if head.found and not head.surveyed:
+            raise DenseCLError(
+                f"densecl finds head {name!r} by running the model, and could not make up an input that it takes. "
+                "Run one batch through the model first, or name the last layer in wrap(heads=...)."
+            )
+        return head
+
+    def see_target(self, name: str, target: Tensor) -> HeadInfo:
+        """The head. One channel of bare values may be a depth or a binary mask, so its first target settles that."""
+        head = self.head(name)
+        if head.assumed and head.channels == 1 and head.kind == "regression" and (target != 0).any():
+            binary = ((target == 0) | (target == 1) | (target == VOID)).all()
+            self.heads[name] = dataclasses.replace(head, kind="multilabel" if binary else head.kind, assumed=False)
+        return self.heads[name]
+
     def run(self, inputs: Inputs, heads: Collection[str] | None = None) -> Record:
         """An extra forward pass, which does not take the place of the user's last one.
 
-        With `heads`, other added heads are skipped. If one of them runs only in training, the train flags around it
-        are raised, for the caller's `evaluating` to put back.
+        With `heads`, other added heads are skipped, and one of them that runs only in training is made to run.
         """
-        record = self.recorder.run(inputs, heads=heads)
-        asleep = self.ancestors(name for name in heads or () if name not in record.raw_logits)
-        for module in asleep:
-            module.training = True
-        return self.recorder.run(inputs, heads=heads) if asleep else record
+        if self._asleep.isdisjoint(heads or ()):
+            record = self.recorder.run(inputs, heads=heads)
+            if not (asleep := {name for name in heads or () if name not in record.predictions}):
+                return record
+            self._asleep |= asleep
+        with self.awake():
+            return self.recorder.run(inputs, heads=heads)
+
+    def awake(self, wanted: bool = True) -> contextlib.AbstractContextManager[None]:
+        """Train mode for just the modules around the heads, whose flags decide which heads and levels run."""
+        paths = [path.split(".") for head in self.heads.values() for path in (head.path, *head.levels)]
+        around = {".".join(path[:end]) for path in paths for end in range(len(path))}
+        return flagged(map(self.model.get_submodule, around if wanted else ()), training=True)
 
     def module(self, head: str) -> nn.Module:
         """The module of a head."""
@@ -86,11 +217,25 @@ class Network:
             raise unknown("head", name, self.heads)
         return self.heads[name]
 
+    def weight_changes(self) -> dict[str, tuple[WeightChange, list[str]]]:
+        """By a weight's name: what an adapter such as LoRA adds to it, and the names of the adapter's parameters."""
+        if self._changes is None or self._changes[0] is not self.recorder.table:
+            names = {parameter: name for name, parameter in self.parameters.items()}
+            changes = (registry().first("densecl_weight_change", module=each) or () for each in self.model.modules())
+            found = {
+                names[change.weight]: (change, [names[each] for each in change.parameters])
+                for change in itertools.chain.from_iterable(changes)
+                if change.weight in names
+            }
+            self._changes = self.recorder.table, found
+        return self._changes[1]
+
     def shared_parameters(self) -> dict[str, nn.Parameter]:
         """The parameters outside every head."""
-        return self._parameters_outside(self.heads)
+        whole = [name for name, head in self.heads.items() if head.found and not head.path]
+        return self._parameters_outside(self.heads.keys() - whole)
 
-    def protected_parameters(self, ending: str) -> dict[str, nn.Parameter]:
+    def protected_parameters(self, ending: str | None = None) -> dict[str, nn.Parameter]:
         """The shared parameters and those of old heads, once the task of head `ending` is over."""
         new = [name for name, head in self.heads.items() if not head.consolidated and name != ending]
         # A head that is the whole model holds the shared layers too.
@@ -100,28 +245,15 @@ class Network:
         inside = {parameter for head in heads for parameter in self.module(head).parameters()}
         return {name: parameter for name, parameter in self.parameters.items() if parameter not in inside}
 
-    def ancestors(self, heads: Iterable[str]) -> set[nn.Module]:
-        """The modules around `heads`. Their train flags decide whether a training-only head runs."""
-        paths = [self.heads[head].path.split(".") for head in heads]
-        return {self.model.get_submodule(".".join(path[:end])) for path in paths for end in range(len(path))}
-
 
 def usual_layers(model: nn.Module, heads: Collection[HeadInfo], inside: str = "") -> Iterator[str]:
     """The largest modules with weights that lie outside every head, such as an encoder and a decoder."""
-    places = [head.path for head in heads]
+    places = [path for head in heads for path in head.places]
     for name, child in model.get_submodule(inside).named_children():
         path = f"{inside}.{name}".lstrip(".")
         if path in places or next(child.parameters(), None) is None:
             continue
-        if type(child).forward is nn.Module.forward or any(place.startswith(f"{path}.") for place in places):
+        if type(child).forward is nn.Module.forward or any(is_inside(place, path) for place in places):
             yield from usual_layers(model, heads, path)
         else:
             yield path
-
-
-def find_module(model: nn.Module, path: str) -> nn.Module:
-    modules = dict(model.named_modules(remove_duplicate=False))
-    if path not in modules:
-        raise unknown("module", path, modules)
-    module: nn.Module = modules[path]
-    return module

@@ -1,6 +1,7 @@
 """The terms of the loss for one forward pass."""
 
 import functools
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -8,9 +9,12 @@ from torch import Tensor
 from ._errors import DenseCLError
 from ._forward import Forward
 from ._heads import HeadInfo
-from ._losses import check_target, supervised_loss
+from ._losses import check_target, class_ids, own_loss, supervised_loss
 from ._methods import Methods
 from ._network import Network
+from ._tensors import plain
+
+Criterion = Callable[[Tensor, Tensor], Tensor]
 
 
 def penalties(network: Network, methods: Methods, forward: Forward) -> dict[str, Tensor]:
@@ -22,17 +26,21 @@ def penalties(network: Network, methods: Methods, forward: Forward) -> dict[str,
     return terms
 
 
-def supervised(methods: Methods, forward: Forward, head: HeadInfo, target: Tensor) -> Tensor:
-    """The head's usual loss, or the one that a regularizer offers. From here on, `forward` knows the target."""
-    if not isinstance(target, Tensor):
-        raise DenseCLError(f"The target must be a tensor, not {type(target).__name__}.")
+def supervised(
+    methods: Methods, forward: Forward, head: HeadInfo, target: Tensor, criterion: Criterion | None = None
+) -> Tensor:
+    """The user's loss, a regularizer's, or the head's usual one. From here on, `forward` knows the target."""
     logits = forward.logits(head.name)
-    target = target.to(logits.device)
-    check_target(head, logits, target)
+    given = target.to(logits.device)
+    target = plain(given) if criterion is None or not head.exclusive else class_ids(logits, plain(given))
+    if criterion is None:
+        check_target(head, logits, target)
     forward.targets[head.name] = target
     offers = methods.scalars("supervised_loss", forward=forward, head=head, target=target)
+    if criterion is not None:
+        offers["criterion="] = own_loss(criterion, head, logits, plain(given))
     if len(offers) > 1:
-        raise DenseCLError(f"The regularizers {list(offers)} each replace the supervised loss. Keep one.")
+        raise DenseCLError(f"{list(offers)} each replace the supervised loss. Keep one.")
     return next(iter(offers.values())) if offers else supervised_loss(head, logits, target)
 
 

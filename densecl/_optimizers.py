@@ -8,12 +8,14 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from ._branch import DAMPING
 from ._errors import DenseCLError
 from ._methods import Methods
 from ._network import Network
-from ._overshoot import pulls_in_step
+from ._overshoot import is_adaptive, pulls_in_step
+from ._shards import is_sharded
 from ._steps import Observer, observe, parameter_ids
-from ._surgery import Replacements
+from ._surgery import Grown, Replacements
 from ._tensors import corner
 
 
@@ -25,6 +27,7 @@ class Optimizers(Observer):
         self._stepped: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         self._passed_over: dict[nn.Parameter, str] = {}
         self._weights_version: int | None = None
+        self._held: dict[nn.Parameter, tuple[int, Tensor, Tensor]] = {}
         self._skipped = False
         observe(self)
 
@@ -43,20 +46,21 @@ class Optimizers(Observer):
 
     def update(self, replacements: Replacements) -> None:
         """Give the attached optimizer the grown parameters, with their state, and those of added heads."""
-        self._replaced = {old: replacements.get(new, new) for old, new in self._replaced.items()} | replacements
+        self._replaced |= replacements
         self._passed_over.clear()
         optimizer = self._attached()
         if optimizer is None:
             return
         for group in optimizer.param_groups:
             for index, old in enumerate(group["params"]):
-                if old in self._replaced:
-                    group["params"][index] = new = self._replaced[old]
+                while grown := self._replaced.get(old):
                     state = optimizer.state.pop(old, {})
-                    optimizer.state[new] = {key: _grown(value, old, new) for key, value in state.items()}
+                    optimizer.state[grown.parameter] = {key: _grown(value, old, grown) for key, value in state.items()}
+                    group["params"][index] = old = grown.parameter
         names = {parameter: name for name, parameter in self._network.parameters.items()}
         for parameter, head in self._new_parameters().items():
-            if head in self._network.added and id(parameter) not in parameter_ids(optimizer):
+            joins = head in self._network.added or names[parameter] in self._network.heads[head].held
+            if joins and id(parameter) not in parameter_ids(optimizer):
                 # An existing group, because a scheduler cannot take a new one. The host's has a head's settings.
                 host = set(self._network.model.get_submodule(self._network.heads[head].path).parameters())
                 group = max(optimizer.param_groups, key=lambda group: len(host.intersection(group["params"])))
@@ -79,7 +83,7 @@ class Optimizers(Observer):
                 )
 
     def before_step(self, optimizer: Optimizer, owned: set[int]) -> None:
-        if not self._concerns(owned):
+        if self._network.recorder.retired or not self._concerns(owned):
             return
         self._stepped.add(optimizer)
         for parameter, head in self._new_parameters().items():
@@ -97,9 +101,33 @@ class Optimizers(Observer):
             if not self._skipped:
                 pulls_in_step(optimizer)  # before any method changes the gradients
                 self._methods.call("before_step", optimizer=optimizer)
+        self._hold_rows(owned)
+        if not is_adaptive(optimizer):
+            self._slow_old_branches(optimizer, owned)
+
+    @torch.no_grad()
+    def _hold_rows(self, owned: set[int]) -> None:
+        """Note the frozen rows of grown layers, to put them back: weight decay moves them even with no gradient."""
+        held = [each for head in self._network.heads.values() for each in head.held.items()]
+        for name, (axis, rows) in held:
+            weight = self._network.parameters.get(name)
+            if weight is not None and id(weight) in owned and not is_sharded(weight):
+                index = torch.tensor(rows, device=weight.device)
+                self._held.setdefault(weight, (axis, index, weight.index_select(axis, index)))
+
+    def _slow_old_branches(self, optimizer: Optimizer, owned: set[int]) -> None:
+        """A side branch's gain makes SGD's steps too long. While its head is new, the damping offsets that."""
+        old = [name for name, head in self._network.heads.items() if head.branch and head.consolidated]
+        weights = [each for name in old for each in self._network.added[name].parameters() if id(each) in owned]
+        if gradients := [each.grad for each in weights if each.grad is not None]:
+            pulls_in_step(optimizer)  # before the gradients change
+            torch.foreach.mul_(gradients, DAMPING)
 
     def after_step(self, optimizer: Optimizer, owned: set[int]) -> None:
         if self._concerns(owned):
+            while self._held:
+                weight, (axis, index, values) = self._held.popitem()
+                weight.data.index_copy_(axis, index, values)
             self._network.recorder.last.clear()
             self._weights_version = None  # a fused optimizer leaves the tensors' versions as they were
         if optimizer is self._attached() and not self._skipped:
@@ -121,12 +149,13 @@ class Optimizers(Observer):
         return not owned.isdisjoint(map(id, [*self._network.parameters.values(), *self._replaced]))
 
     def _new_parameters(self) -> dict[nn.Parameter, str]:
-        grown = set(self._replaced.values())
+        grown = {each.parameter for each in self._replaced.values()}
         return {
             parameter: name
             for name, head in self._network.heads.items()
             if head.pending
-            for parameter in self._network.module(name).parameters()
+            for module in (self._network.module(name), *map(self._network.model.get_submodule, head.levels))
+            for parameter in module.parameters()
             if head.origin != "model" or parameter in grown
         }
 
@@ -146,13 +175,14 @@ def _nothing() -> None:
     return None
 
 
-def _grown(state: Any, old: Tensor, new: Tensor) -> Any:
+def _grown(state: Any, old: Tensor, grown: Grown) -> Any:
     """Optimizer state with zeros for the new rows. Factored state has a size of 1 in some dimensions."""
     if not isinstance(state, Tensor) or state.ndim != old.ndim:
         return state
+    new = grown.parameter
     sizes = zip(state.shape, old.shape, new.shape, strict=True)
     shape = [after if size == before else size for size, before, after in sizes]
     # A fused optimizer needs the parameter's own strides.
     larger = torch.zeros_like(new, dtype=state.dtype) if shape == list(new.shape) else state.new_zeros(shape)
     larger[corner(state)] = state
-    return larger
+    return grown.arranged(larger)

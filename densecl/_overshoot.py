@@ -3,7 +3,7 @@
 The penalty's gradient is k · (θ − anchor), with k = 2 · strength · F. Where learning rate · k > 1, an SGD step
 crosses the anchor, and a little beyond that training diverges. So just before the step, on just those
 coordinates, a gradient that would cross the anchor is cut to the one that lands on it. Until then `.grad` is
-the plain formula's. Adam and its kin are left alone: their steps do not grow with the gradient.
+the plain formula's. Adam and its known kin are left alone: their steps do not grow with the gradient.
 """
 
 import collections
@@ -14,13 +14,21 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
-from torch.optim import ASGD, SGD, Optimizer
+from torch.optim import Optimizer
 
 from ._kernels import QuadraticKernel, Term, portable
 from ._shards import local
-from ._steps import Observer, observe, parameter_ids
+from ._steps import Observer, alive, observe, parameter_ids
 
 SAMPLE = 64
+ADAPTIVE = ("adam", "adagrad", "adadelta", "adafactor", "rmsprop", "rprop", "lbfgs", "muon", "lion", "lamb", "shampoo")
+
+
+def is_adaptive(optimizer: Optimizer) -> bool:
+    """Whether it is known to take steps that do not grow with the gradient. Any other is taken for a kind of SGD."""
+    inner = getattr(optimizer, "optim", None) or getattr(optimizer, "base_optimizer", None)  # ZeRO's and SAM's
+    kinds = type(inner if isinstance(inner, Optimizer) else optimizer).__mro__
+    return any(name in kind.__name__.lower() for kind in kinds for name in ADAPTIVE)
 
 
 @dataclass
@@ -61,7 +69,9 @@ class Pull:
             backward.scale = backward.scale + self._passes.pop().scale
         self._passes.append(backward)
         _limiter.pulls[self] = None
-        _limiter.found.clear()  # a step that raised leaves its entry
+        for optimizer in alive(_limiter.found):  # a step that raised leaves its entry
+            if self in _limiter.found.get(optimizer, ()):
+                _limiter.found.pop(optimizer, None)
         observe(_limiter)
         return lambda: setattr(backward, "after", self._sample())
 
@@ -121,8 +131,10 @@ def pulls_in_step(optimizer: Optimizer) -> list[Pull]:
     """The penalties in the gradients that `optimizer` is about to use. The first call in a step samples `.grad`."""
     if optimizer not in _limiter.found:
         owned = parameter_ids(optimizer)
-        concerned = (pull for pull in _limiter.pulls if any(id(term.weight) in owned for term in pull.terms))
-        _limiter.found[optimizer] = [pull for pull in concerned if pull.take(optimizer)]
+        concerned = (pull for pull in alive(_limiter.pulls) if any(id(term.weight) in owned for term in pull.terms))
+        if not (taken := [pull for pull in concerned if pull.take(optimizer)]):
+            return []
+        _limiter.found[optimizer] = taken
         observe(_limiter)
     return _limiter.found[optimizer]
 
@@ -144,13 +156,18 @@ class _Limiter(Observer):
     def __init__(self) -> None:
         self.pulls: weakref.WeakKeyDictionary[Pull, None] = weakref.WeakKeyDictionary()
         self.found: weakref.WeakKeyDictionary[Optimizer, list[Pull]] = weakref.WeakKeyDictionary()
+        self._rates: weakref.WeakKeyDictionary[Optimizer, float] = weakref.WeakKeyDictionary()
+        self._before: weakref.WeakKeyDictionary[Optimizer, list[tuple[Tensor, ...]]] = weakref.WeakKeyDictionary()
 
     @torch.no_grad()
     def before_step(self, optimizer: Optimizer, owned: set[int]) -> None:
         pulls = pulls_in_step(optimizer)
-        del self.found[optimizer]
-        if not pulls or not (isinstance(optimizer, (SGD, ASGD)) or "SGD" in type(optimizer).__name__):
+        self.found.pop(optimizer, None)
+        if not pulls or is_adaptive(optimizer):
             return
+        if not all("lr" in group for group in optimizer.param_groups) and optimizer not in self._rates:
+            weights = [each for group in optimizer.param_groups for each in group["params"] if each.grad is not None]
+            self._before[optimizer] = [(each, each.clone(), each.grad.clone()) for each in weights]
         loss_scale = getattr(optimizer, "grad_scale", None)  # a fused optimizer unscales the gradients itself
         loss_scale = 1.0 if loss_scale is None else float(loss_scale)
         springs = collections.defaultdict(list)
@@ -159,11 +176,19 @@ class _Limiter(Observer):
             for term, peak in zip(pull.terms, pull.peaks, strict=True):
                 springs[id(term.weight)].append((stiffness, term, peak))
         for group in optimizer.param_groups:
-            rate = float(group["lr"]) * (1 + group["momentum"] if group.get("nesterov") else 1) / loss_scale
+            rate = float(group.get("lr", self._rates.get(optimizer, 0))) / loss_scale
+            rate *= 1 + group.get("momentum", 0) if group.get("nesterov") else 1
             for weight in group["params"]:
                 found = springs.get(id(weight), [])
                 if weight.grad is not None and rate * sum(stiffness * peak for stiffness, _, peak in found) > 1:
                     _limit(local(weight), local(weight.grad), [spring[:2] for spring in found], rate)
+
+    @torch.no_grad()
+    def after_step(self, optimizer: Optimizer, owned: set[int]) -> None:
+        """An optimizer that does not state its learning rate shows it in its first step."""
+        steps = self._before.pop(optimizer, [])
+        if length := sum(float(slope.square().sum()) for _, _, slope in steps):
+            self._rates[optimizer] = sum(float(((old - new) * slope).sum()) for new, old, slope in steps) / length
 
 
 def _limit(weight: Tensor, grad: Tensor, springs: list[tuple[float, Term]], rate: float) -> None:

@@ -1,14 +1,15 @@
 """What is kept of one forward pass."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from ._compat import tree_leaves, version
 from ._errors import DenseCLError
-from ._inputs import Inputs, resized
+from ._inputs import Inputs
+from ._outputs import Form, channels_first, enlarged, in_form
 from ._parallel import ParallelPass
 
 
@@ -17,7 +18,8 @@ class Outputs:
     """What one forward pass produced.
 
     Attributes:
-        scores: For each head, (N, C, ...) logits or regression values, before any final fixed upsampling.
+        scores: For each head, (N, C, ...) logits or regression values. They are from before a final upsampling, if
+            nothing else follows. A head's auxiliary levels are here too, under its `level_keys`.
         features: For each layer that a regularizer named, its output.
         valid: For each head whose scores do not cover the whole image, an (N, ...) mask of those that count.
     """
@@ -32,6 +34,24 @@ class Outputs:
         return [each for each in leaves if isinstance(each, Tensor) and each.is_floating_point() and each.numel() > 1]
 
 
+class Prediction(NamedTuple):
+    """What the model predicted with one head.
+
+    Attributes:
+        value, form: As the model returned it, and where its channels are.
+        logits, version: (N, C, ...) before any softmax or sigmoid, and how often they had been changed in place.
+        early: Whether the head's scores are from before a neutral tail, and not these logits.
+        pooled: Whether the logits are logarithms of averaged probabilities.
+    """
+
+    value: Tensor
+    form: Form
+    logits: Tensor
+    version: int
+    early: bool
+    pooled: bool
+
+
 @dataclass(eq=False)
 class Record:
     """One forward pass, as the hooks saw it."""
@@ -42,9 +62,7 @@ class Record:
     autocast: torch.dtype | None
     weights_version: int = 0
     outputs: Outputs = field(default_factory=Outputs)
-    returned: dict[str, Tensor] = field(default_factory=dict)
-    raw_logits: dict[str, Tensor] = field(default_factory=dict)
-    versions: dict[str, int] = field(default_factory=dict)
+    predictions: dict[str, Prediction] = field(default_factory=dict)
     captures: int = 0
     frozen_calls: dict[str, Any] = field(default_factory=dict)
     teacher: Outputs | None = None
@@ -55,13 +73,17 @@ class Record:
         return self.parallel.tied(value) if self.parallel and value.is_floating_point() else value
 
     def prediction(self, head: str) -> Tensor:
-        """What the head returned, at the input's height and width."""
-        return resized(self.returned[head], self.inputs.shape[2:])
+        """What the model returned for this head, enlarged to the input's size if it is smaller."""
+        value, form, *_ = self.predictions[head]
+        shaped = channels_first(value, form)
+        larger = enlarged(shaped, self.inputs)
+        return value if larger is shaped and form != "pooled" else in_form(larger, form)
 
     def logits(self, head: str) -> Tensor:
-        """The head's values before any softmax or sigmoid, at the input's height and width."""
-        if head not in self.raw_logits:
+        """The prediction as (N, C, ...) before any softmax or sigmoid, enlarged likewise."""
+        if head not in self.predictions:
             raise DenseCLError(f"Head {head!r} did not run in the last forward pass.")
-        if self.versions[head] != version(self.raw_logits[head]):
+        found = self.predictions[head]
+        if found.version != version(found.logits):
             raise DenseCLError(f"The output of head {head!r} was changed in place. Change a copy instead.")
-        return resized(self.raw_logits[head], self.inputs.shape[2:])
+        return enlarged(found.logits, self.inputs)

@@ -1,11 +1,15 @@
 """Filling a store with the teacher's responses."""
 
+import functools
+import weakref
 from pathlib import Path
 
 from ._batches import Batches
 from ._errors import DenseCLError
 from ._files import Location
+from ._inputs import Inputs
 from ._isolation import private_randomness
+from ._network import Network
 from ._progress import progress
 from ._responses import Responses
 from ._teacher import Teacher
@@ -13,23 +17,25 @@ from ._teacher import Teacher
 MEMORY_LIMIT = 8 * 2**30
 
 
-def record(teacher: Teacher, batches: Batches | None, path: Location | None) -> Responses:
+def record(student: Network, teacher: Teacher, batches: Batches | None, path: Location | None) -> Responses:
     """Extend the teacher's store, or open the one at `path`. Images that it has already are skipped."""
     store = teacher.responses
     if store is None or (path is not None and Path(path).expanduser().resolve() != store.path):
-        store = Responses(teacher.fingerprint, list(teacher.network.heads), path)
+        store = Responses(teacher.fingerprint, teacher.names, path)
+    store.check = functools.partial(_verify, weakref.ref(teacher), weakref.ref(student))
     if batches is None:
         if not store:
             raise DenseCLError(f"There are no recorded responses in {path or 'memory'}. Pass batches to record.")
         return store
     total, seen, size = batches.total(), 0, store.nbytes
-    with private_randomness([teacher.network.device]), progress("Recording responses", total) as advance:
+    with private_randomness(), progress("Recording responses", total) as advance:
         for inputs, _ in batches.read():
             keys = teacher.keys(inputs)
             if keys is None:
                 raise DenseCLError("Responses can be recorded only for inputs made of tensors, numbers and strings.")
+            teacher.verify(student, inputs, store)
             if new := [row for row, key in enumerate(keys) if key not in store]:
-                scores = teacher.run(inputs.rows(new), {}).scores
+                scores = teacher.run(student, inputs.rows(new), {}).scores
                 for position, row in enumerate(new):
                     store.add(keys[row], {head: values[position] for head, values in scores.items()})
             seen += inputs.count
@@ -43,3 +49,9 @@ def record(teacher: Teacher, batches: Batches | None, path: Location | None) -> 
     store.flush()
     teacher.rest()
     return store
+
+
+def _verify(teachers: weakref.ref[Teacher], students: weakref.ref[Network], inputs: Inputs, store: Responses) -> None:
+    teacher, student = teachers(), students()
+    if teacher and student:
+        teacher.verify(student, inputs, store)

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import pluggy
 import torch
+from torch import nn
 
 from ._errors import DenseCLError, PluginError, check_choice, unknown
 from ._hookspecs import Providers, hookimpl
@@ -107,8 +108,8 @@ class Registry(Manager):
                     )
         return dict(sorted(found.items()))
 
-    def create(self, name: str, options: Mapping[str, Any]) -> Regularizer:
-        classes = self.classes()
+    def create(self, name: str, options: Mapping[str, Any], kind: type[Regularizer] | None = None) -> Regularizer:
+        classes = self.classes() if kind is None else {name: kind}
         if name not in classes:
             if name in self.broken:
                 raise PluginError(f"Plugin {name!r}: {self.broken[name]}")
@@ -124,6 +125,16 @@ class Registry(Manager):
 @functools.cache
 def registry() -> Registry:
     return Registry()
+
+
+def inner_model(model: nn.Module) -> tuple[str, nn.Module]:
+    """The model that a wrapper such as PEFT's passes its calls to, and its path."""
+    path = registry().first("densecl_inner_model", model=model) or ""
+    return path, model.get_submodule(path)
+
+
+def call_signature(model: nn.Module) -> inspect.Signature:
+    return inspect.signature(inner_model(model)[1].forward)
 
 
 def register[Plugin](plugin: Plugin) -> Plugin:
@@ -148,6 +159,6 @@ class Inventory(NamedTuple):
 def plugins() -> Inventory:
     """What is installed or registered."""
     known = registry()
-    hooks = (known.hook.densecl_find_head, known.hook.densecl_head_layout)
+    hooks = [hook for name, hook in vars(known.hook).items() if name != "densecl_regularizers"]
     adapters = {found.plugin_name for hook in hooks for found in hook.get_hookimpls()}
     return Inventory(known.classes(), sorted(adapters), dict(known.broken))

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 from torch import Tensor
 
@@ -12,6 +12,18 @@ from ._state import State
 if TYPE_CHECKING:
     from ._heads import HeadInfo
     from ._network import Network
+
+
+class Arguments:
+    """The options that a regularizer was made with, for its checkpoints.
+
+    Attributes:
+        initial: Its attributes of those names when it was made. Any that differs from this later has been assigned.
+    """
+
+    def __init__(self, given: dict[str, Any]) -> None:
+        self.given = given
+        self.initial: dict[str, Any] = {}
 
 
 class Regularizer:
@@ -42,9 +54,15 @@ class Regularizer:
     layers: tuple[str, ...] = ()
     network: Network
     _strength: float | None = None
+    _arguments: Arguments
 
     def __init_subclass__(cls) -> None:
         cls.name = vars(cls).get("name", cls.__name__.lower())
+
+    def __new__(cls, *args: Any, **options: Any) -> Self:
+        instance = super().__new__(cls)
+        instance._arguments = Arguments(dict(zip(cls.options(), args, strict=False)) | options)
+        return instance
 
     def __init__(self, strength: float | None = 1.0) -> None:
         if strength is not None:

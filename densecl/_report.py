@@ -88,6 +88,7 @@ def make(
     teacher: Teacher | None,
     inputs: Inputs,
     targets: dict[str, Tensor],
+    criterion: _objective.Criterion | None,
     factors: tuple[float, float],
 ) -> Report:
     """`factors` are those of the supervised loss and of the penalty."""
@@ -102,12 +103,12 @@ def make(
         evaluating(network.root),
         network.recorder.unnoticed(),
     ):
-        for module in network.root.modules():
+        for module in network.root.modules():  # `evaluating` puts the flags back
             module.training = True
         call = inputs.map(Tensor.clone)
         network.model(*call.args, **call.kwargs)
         for head, target in targets.items():
-            loss = _objective.supervised(methods, forward, network.head(head), target)
+            loss = _objective.supervised(methods, forward, network.head(head), target, criterion)
             lengths["supervised"] = factors[0] * _length(loss, network.parameters)
         for name, term in _objective.penalties(network, methods, forward).items():
             lengths[name] = factors[1] * _length(term, network.parameters)

@@ -1,5 +1,6 @@
 """The store of the teacher's responses, found again by the content of the input."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ FORMAT = 1
 SHARD_BYTES = 2**26
 SHARD_IMAGES = 4096
 LEVELS = 32767
+TOLERANCE = 0.03  # of the scores' standard deviation. They may have been recorded in half precision.
 
 
 def input_key(image: Inputs) -> str:
@@ -29,6 +31,9 @@ class Responses:
 
     Attributes:
         teacher: The fingerprint of the teacher that gave them.
+        heads: The heads and levels that each image has scores of.
+        verified: Whether the stored scores are known to be the teacher's.
+        check: Has the teacher verify them on one call's inputs, while the teacher is there.
         hits, misses: How many training images were and were not found.
     """
 
@@ -43,6 +48,11 @@ class Responses:
             raise DenseCLError(f"{self.path} is a file. Responses are stored in a folder.")
         for shard in sorted(self.path.glob("responses-*.safetensors")) if self.path else ():
             self._open(shard)
+        self.verified = not self._files
+        self.check: Callable[[Inputs, Responses], None] | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"check": None}
 
     def __reduce_ex__(self, protocol: Any) -> Any:  # a loader's workers map the files themselves
         return (Responses, (self.teacher, self.heads, self.path)) if self.path else super().__reduce_ex__(protocol)
@@ -69,10 +79,23 @@ class Responses:
         self.hits, self.misses = self.hits + len(found) - misses, self.misses + misses
         return found
 
+    def verify(self, stored: dict[str, Tensor], computed: dict[str, Tensor]) -> None:
+        for head, values in stored.items():
+            wanted = computed.get(head, values).float().cpu()
+            if (
+                values.shape != wanted.shape
+                or (values - wanted).square().mean() > (TOLERANCE * wanted.std(correction=0)) ** 2
+            ):
+                raise DenseCLError(
+                    f"The responses in {self.path} are not what the teacher gives now: its code or its normalisation "
+                    "has changed. Record into a new folder."
+                )
+        self.verified = True
+
     def add(self, key: str, scores: dict[str, Tensor]) -> None:
         if key in self:
             return
-        entry = {}
+        self.heads, entry = self.heads if len(self) else list(dict.fromkeys([*self.heads, *scores])), {}
         for head in self.heads:
             if head not in scores or not scores[head].isfinite().all():
                 raise DenseCLError(f"Head {head!r} gave no finite response to an image. Look for NaN in the input.")
@@ -102,7 +125,9 @@ class Responses:
                 f"The responses in {self.path} were recorded by another teacher: other weights or other old heads. "
                 "Record into a new folder."
             )
-        self._files |= {name.partition("/")[0]: file for name in file.keys()}  # noqa: SIM118 - not a dict
+        entries = [name.split("/", 2) for name in file.keys()]  # noqa: SIM118 - not a dict
+        self.heads = self.heads if self._files else list(dict.fromkeys([*self.heads, *(each[-1] for each in entries)]))
+        self._files |= {key: file for key, *_ in entries}
         self.nbytes += shard.stat().st_size
 
 

@@ -5,19 +5,24 @@ from typing import Any
 
 from torch import nn
 
-from ._compat import Dropout, Normalisation
-from ._heads import HeadInfo
+from ._compat import Normalisation
+from ._heads import HeadInfo, only_branches_learn
+from ._trace import is_inside, is_noisy
 
 
 def resting(root: Any, heads: Mapping[str, HeadInfo]) -> list[nn.Module]:
-    """Old normalisation layers and, while a side branch learns, old dropout layers.
+    """Old normalisation layers and, while only side branches learn, old dropout layers.
 
     The teacher has no dropout, so distillation would otherwise drive the shared layers away from its weights.
     """
-    new = [name for name in root["added"] if not heads[name].consolidated]
-    live = {module for name in new for module in root["added"][name].modules()} - set(root["model"].modules())
+    model = root["model"]
+    new = [head for head in heads.values() if not head.consolidated]
+    live = {each for head in new if head.origin != "model" for each in root["added"][head.name].modules()}
+    live -= set(model.modules())
+    taught = [head.path for head in heads.values() if head.consolidated and head.origin == "model"]
+    for head in new:
+        if head.origin == "model" and not any(is_inside(path, head.path) for path in taught):
+            live.update(model.get_submodule(head.path).modules())
     old = [module for module in root.modules() if module not in live]
     held: list[nn.Module] = [each for each in old if isinstance(each, Normalisation) and each.track_running_stats]
-    if any(heads[name].branch for name in new):  # timm and transformers each have a DropPath of their own
-        held += [each for each in old if isinstance(each, Dropout) or type(each).__name__.endswith("DropPath")]
-    return held
+    return held + list(filter(is_noisy, old)) if only_branches_learn(heads.values()) else held

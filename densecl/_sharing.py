@@ -78,12 +78,11 @@ class FrozenWatch:
 
     def _frozen(self, path: str, module: nn.Module) -> Iterator[tuple[str, nn.Module]]:
         student = self._student
-        if path in (head.path for head in student.heads.values()) or all(
-            parameter.requires_grad for parameter in module.parameters()
-        ):
+        places = [place for head in student.heads.values() for place in (head.path, *head.places)]
+        if (path and path in places) or all(parameter.requires_grad for parameter in module.parameters()):
             return
         # Skipping a module would skip the hooks inside it. Lists and dicts of modules are never called.
-        hooked = [*student.layers, *student.recorder.tapped, *(head.path for head in student.heads.values())]
+        hooked = [*student.layers, *student.recorder.tapped, *places]
         skippable = path and type(module).forward is not nn.Module.forward
         if skippable and not any(inner.startswith(f"{path}.") for inner in hooked) and self._same(path, module):
             yield path, module

@@ -31,6 +31,11 @@ def observe(observer: Observer) -> None:
     _observers[observer] = None
 
 
+def alive[Key](table: weakref.WeakKeyDictionary[Key, Any]) -> list[Key]:
+    """Its keys, even while another thread adds to it."""
+    return [key for reference in table.keyrefs() if (key := reference()) is not None]
+
+
 def parameter_ids(optimizer: Optimizer) -> set[int]:
     return {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
 
@@ -43,7 +48,7 @@ def _install() -> None:
 
 def _notify(event: str, optimizer: Optimizer) -> None:
     owned = parameter_ids(optimizer)
-    for observer in sorted(_observers, key=lambda each: each.last):
+    for observer in sorted(alive(_observers), key=lambda each: each.last):
         getattr(observer, event)(optimizer, owned)
 
 

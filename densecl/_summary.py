@@ -31,6 +31,8 @@ def _head(head: HeadInfo, current: str | None) -> str:
     facts = [
         head.kind,
         head.channels and f"{head.channels} channel{'s' * (head.channels > 1)}",
+        head.found and (f"found at {head.path!r}" if head.surveyed else "to be found at the first pass"),
+        head.levels and f"{len(head.levels)} auxiliary level{'s' * (len(head.levels) > 1)}",
         head.branch and "side branch",
         head.grown_from and f"grown from {head.grown_from}",
         head.consolidated and "consolidated",

@@ -1,104 +1,184 @@
-"""Making new heads and changing the number of channels of existing ones."""
+"""Making new heads, and changing the number of channels of existing layers."""
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
+from ._compat import own_parameters
+from ._copying import plain_copy
 from ._errors import DenseCLError
-from ._heads import HeadInfo
-from ._hooks import plain_copy
+from ._heads import HeadInfo, HeadLayout
 from ._layout import count_channels
-from ._tensors import corner
 
-Replacements = dict[nn.Parameter, nn.Parameter]
+# Attributes in which modules keep their number of classes or channels.
+COUNTS = ("num_classes", "n_classes", "num_class", "n_class", "nclass", "classes", "num_labels", "n_cls")
+COUNTS += ("out_channels", "out_chans", "out_features", "num_outputs", "output_channels")  # type: ignore[assignment]
+FAINT = math.log(100)  # how far a query's new classes start below its "no object"
+
+
+class Grown(NamedTuple):
+    """A parameter that has taken a smaller one's place. Along `axis`, the old rows now stand at `places`."""
+
+    parameter: nn.Parameter
+    axis: int
+    places: Tensor
+
+    @property
+    def shifts(self) -> bool:
+        return int(self.places[-1]) != len(self.places) - 1
+
+    def arranged(self, padded: Tensor) -> Tensor:
+        """`padded`, which has the old rows first, with those in their places."""
+        size, places = self.parameter.shape[self.axis], self.places
+        if padded.ndim <= self.axis or padded.shape[self.axis] != size or not self.shifts:
+            return padded
+        order = torch.cat([places, other_rows(places, size)]).argsort()
+        return torch.empty_like(padded).copy_(padded.index_select(self.axis, order.to(padded.device)))
+
+
+Replacements = dict[nn.Parameter, Grown]
+
+
+def other_rows(rows: Tensor, size: int) -> Tensor:
+    every = torch.arange(size, device="cpu")
+    return every[~torch.isin(every, rows)]
 
 
 def new_head(template: nn.Module, head: HeadInfo, channels: int) -> nn.Module:
     """A freshly initialised module shaped like `template`."""
-    _require_layers(head)
-    module = plain_copy(template)
-    for path in head.layout.layers:
-        _reshape(module.get_submodule(path), channels, mixer=False)
-    for path in head.layout.mixers:
-        _reshape(module.get_submodule(path), channels, mixer=True)
+    if not head.layout.layers or head.layout.predict:
+        cause = "predicts through queries" if head.layout.predict else "does not end in convolutions or linear layers"
+        raise DenseCLError(
+            f"Head {head.name!r} {cause}, so densecl cannot make one like it. Pass copy=True, or a head of your own "
+            "to add_head(..., module=...)."
+        )
+    return _fresh(template, head.layout, channels).requires_grad_()
+
+
+@torch.no_grad()
+def _fresh(template: nn.Module, layout: HeadLayout, channels: int) -> nn.Module:
+    module, before = plain_copy(template), count_channels(template, layout) or 0
+    for path in layout.layers + layout.mixers:
+        _reshape(module.get_submodule(path), layout.size(channels), mixer=path in layout.mixers)
+    for name in layout.channelwise:
+        _resize_vector(module, name, layout, before, channels)
+    set_counts(module, layout, before, channels)
     for part in module.modules():
         if reset := getattr(part, "reset_parameters", None):
             reset()
-    if head.layout.initialise:
-        head.layout.initialise(module)
-    return module.requires_grad_()
+    if layout.initialise:
+        layout.initialise(module)
+    return module
 
 
 @torch.no_grad()
-def resize_head(module: nn.Module, head: HeadInfo, channels: int) -> Replacements:
-    """Give `module` that many channels, in place. Rows that it already has keep their weights."""
-    _require_layers(head)
-    if count_channels(module, head.layout) == channels:
-        return {}
-    fresh = new_head(module, head, channels)
+def resize(module: nn.Module, layout: HeadLayout, before: int, after: int) -> Replacements:
+    """Change the channels of `module`'s layers, in place. Those that stay keep their weights and their values."""
+    initialised = _fresh(module, layout, after) if layout.initialise else None
+    sources, places = (layout.kept_rows(channels, min(before, after)) for channels in (before, after))
     replacements: Replacements = {}
-    for path in head.layout.layers + head.layout.mixers:
-        layer, model = module.get_submodule(path), fresh.get_submodule(path)
+    for path in layout.layers + layout.mixers:
+        layer, mixer = module.get_submodule(path), path in layout.mixers
+        alone = HeadLayout(layers=("",), rows=layout.rows, trailing=layout.trailing)
+        fresh = initialised.get_submodule(path) if initialised else _fresh(layer, alone, after)
+        if mixer and not initialised:
+            _reshape(fresh, layout.size(after), mixer=True)
+            fresh.reset_parameters()  # type: ignore[operator]
         for name, old in list(layer.named_parameters(recurse=False)):
-            new = model.get_parameter(name)
-            new.requires_grad_(old.requires_grad)
-            kept = corner(min(old, new, key=torch.numel))
-            new[kept] = old[kept]
+            new: Any = fresh.get_parameter(name).requires_grad_(old.requires_grad)
+            axis = _row_axis(layer) if old.ndim > 1 else 0
+            rows, kept = new.movedim(axis, 0), old.movedim(axis, 0)[sources]
+            if mixer and old.ndim > 1:  # the old channels read nothing of the new ones
+                rows[places] = 0
+                rows, kept = rows[:, : kept.shape[1]], kept[:, : rows.shape[1]]
+            rows[places] = kept
             # A new Parameter, because a graph that is still alive remembers the old one's shape.
             setattr(layer, name, new)
-            replacements[old] = new
-        for size in ("in_channels", "out_channels", "out_features"):
-            if hasattr(model, size):
-                setattr(layer, size, getattr(model, size))
+            replacements[old] = Grown(new, axis, places)
+        for size in ("in_channels", "out_channels", "in_features", "out_features"):
+            if hasattr(fresh, size):
+                setattr(layer, size, getattr(fresh, size))
+    for name in layout.channelwise:
+        replacements |= _resize_vector(module, name, layout, before, after)
     return replacements
 
 
+def _resize_vector(module: nn.Module, name: str, layout: HeadLayout, before: int, after: int) -> Replacements:
+    """A parameter or buffer with a value for each row, such as a normalisation's. New rows get the old ones' mean."""
+    path, _, key = name.rpartition(".")
+    owner = module.get_submodule(path)
+    old: Tensor = getattr(owner, key)
+    sources, places = (layout.kept_rows(channels, min(before, after)) for channels in (before, after))
+    axis, size = old.shape.index(old.numel()), layout.size(after)
+    values = old.mean().repeat(size)
+    values[places] = old.flatten()[sources]
+    values = values.view([size if each == axis else 1 for each in range(old.ndim)])
+    for count in ("num_features", "num_parameters", "num_channels"):
+        if getattr(owner, count, None) == old.numel():
+            setattr(owner, count, size)
+    if not isinstance(old, nn.Parameter):
+        setattr(owner, key, values)
+        return {}
+    setattr(owner, key, new := nn.Parameter(values, old.requires_grad))
+    return {old: Grown(new, axis, places)}
+
+
+def set_counts(root: nn.Module, layout: HeadLayout, before: int, after: int) -> None:
+    """Change the attributes in which the modules around these layers keep the number of channels."""
+    paths = [path.split(".") for path in layout.layers + layout.mixers if path]
+    for path in {".".join(parts[:end]) for parts in paths for end in range(len(parts))}:
+        attributes = vars(root.get_submodule(path))
+        attributes |= {
+            name: after for name in COUNTS if type(attributes.get(name)) is int and attributes[name] == before
+        }
+
+
 @torch.no_grad()
-def start_as_background(module: nn.Module, head: HeadInfo, old_channels: int) -> None:
-    """Make each new class a fainter copy of the background, which is what its pixels have been so far."""
-    background, new = head.background, slice(old_channels, None)
-    for path in head.layout.layers + head.layout.mixers:
+def start_as(module: nn.Module, layout: HeadLayout, source: int | None, before: int, after: int) -> None:
+    """Make each new class a fainter copy of class `source` or, with None, of the row that follows the classes."""
+    rows = layout.class_rows(after)
+    new = rows[before:].flatten()
+    old = (torch.tensor([-1], device="cpu") if source is None else rows[source]).repeat(after - before)
+    for path in layout.layers + layout.mixers:
         layer: Any = module.get_submodule(path)
-        rows = layer.weight.transpose(0, 1) if getattr(layer, "transposed", False) else layer.weight
-        rows[new] = rows[background].clone()
+        weight = layer.weight.movedim(_row_axis(layer), 0)
+        weight[new] = weight[old]
         if layer.bias is not None:
-            layer.bias[new] = layer.bias[background].clone()
-        if path in head.layout.mixers:  # what the background takes from itself, each new class takes from itself
-            rows[:, new] = 0
-            rows[new, new].diagonal().copy_(rows[background, background][..., None])
-            rows[new, background] = 0
-    first: Any = module.get_submodule(head.layout.layers[0])
-    if first.bias is not None:
-        first.bias[new] -= math.log(len(first.bias) - old_channels + 1)
+            layer.bias[new] = layer.bias[old]
+        if path in layout.mixers:  # what the background takes from itself, each new class takes from itself
+            weight[new, new] = weight[old, old]
+            weight[new, old] = 0
+    for name in layout.channelwise:
+        path, _, key = name.rpartition(".")
+        values = getattr(module.get_submodule(path), key).view(-1)
+        values[new] = values[old]
+    biases = (module.get_submodule(path).bias for path in layout.mixers + layout.layers)
+    if (bias := next((each for each in biases if isinstance(each, Tensor)), None)) is not None:
+        bias[new] -= math.log(after - before + 1) + (FAINT if source is None else 0)
 
 
-def _require_layers(head: HeadInfo) -> None:
-    if not head.layout.layers:
-        raise DenseCLError(
-            f"Head {head.name!r} does not end in a single convolution or linear layer: it has several "
-            "branches, or code that cannot be traced, so densecl cannot reshape it. Pass a head of your own "
-            "to add_head(..., module=...), or name its last layer in wrap(heads=...)."
-        )
+def _row_axis(layer: nn.Module) -> int:
+    return 1 if getattr(layer, "transposed", False) else 0
 
 
-def _reshape(layer: nn.Module, channels: int, *, mixer: bool) -> None:
-    """Give `layer` uninitialised weights for that many output channels."""
-    weight = layer._parameters.get("weight")
+def _reshape(layer: nn.Module, rows: int, *, mixer: bool) -> None:
+    """Give `layer` uninitialised weights with that many rows."""
+    weight = own_parameters(layer).get("weight")
     if weight is None or getattr(layer, "groups", 1) != 1:
         raise DenseCLError(
             f"densecl cannot reshape the grouped or reparametrised layer {layer}. "
             "Pass a head of your own to add_head(..., module=...)."
         )
-    shape = list(weight.shape)
-    shape[1 if getattr(layer, "transposed", False) else 0] = channels
-    setattr(layer, "out_features" if isinstance(layer, nn.Linear) else "out_channels", channels)
+    shape, sizes = list(weight.shape), "features" if isinstance(layer, nn.Linear) else "channels"
+    shape[_row_axis(layer)] = rows
+    setattr(layer, f"out_{sizes}", rows)
     if mixer:
-        shape[:2] = channels, channels
-        layer.in_channels = channels  # type: ignore[assignment]
+        shape[:2] = rows, rows
+        setattr(layer, f"in_{sizes}", rows)
     channels_last = weight.ndim == 4 and not weight.is_contiguous()
     layout = torch.channels_last if channels_last else torch.contiguous_format
     layer.weight = nn.Parameter(torch.empty(shape, dtype=weight.dtype, device=weight.device, memory_format=layout))
     if layer.bias is not None:
-        layer.bias = nn.Parameter(weight.new_empty(channels))
+        layer.bias = nn.Parameter(weight.new_empty(rows))

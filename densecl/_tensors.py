@@ -22,6 +22,21 @@ def widened(tensor: Tensor) -> Tensor:
     return tensor.to(sum_dtype(tensor.dtype))
 
 
+def plain(tensor: Tensor) -> Tensor:
+    """Without a subclass such as MONAI's MetaTensor, which would spread to all that is computed from it."""
+    return tensor if type(tensor) in (Tensor, torch.nn.Parameter) or is_sharded(tensor) else tensor.as_subclass(Tensor)
+
+
+def agree(found: Tensor, wanted: Tensor, dtype: torch.dtype) -> bool:
+    """Whether two outputs of a network that computes in `dtype` differ by no more than its rounding."""
+    if found.shape != wanted.shape or not dtype.is_floating_point:
+        return found.shape == wanted.shape and bool((found != wanted).float().mean() < 1e-2)
+    # Rounding alone reaches 1e-4 in a deep network, and accelerators convolve float32 in a shorter format.
+    tolerance = max(1e-3 if wanted.is_cpu else 1e-2, 4 * torch.finfo(dtype).eps)
+    found, wanted = (each.nan_to_num(0, 0, 0) for each in (found, wanted))
+    return bool((found - wanted).abs().max() <= tolerance * wanted.abs().max())
+
+
 def snapshot(tensor: Tensor) -> Tensor:
     """A copy that keeps today's values. A frozen parameter's shares its memory until either is written."""
     if isinstance(tensor, torch.nn.Parameter) and not tensor.requires_grad and not is_sharded(tensor):
@@ -55,9 +70,13 @@ def digest(values: Iterable[object]) -> str:
     return state.hexdigest()
 
 
-def to_json(value: object) -> Tensor:
-    """As bytes in a tensor, which is all that a checkpoint may hold."""
-    return torch.frombuffer(bytearray(json.dumps(value, default=int).encode()), dtype=torch.uint8)
+def to_json(value: object, block: int) -> Tensor:
+    """As bytes in a tensor, which is all that a checkpoint may hold.
+
+    Spaces fill it to a multiple of `block`, so that it keeps its size from step to step, as an EMA expects.
+    """
+    text = json.dumps(value, default=int).encode()
+    return torch.frombuffer(bytearray(text + b" " * (-len(text) % block)), dtype=torch.uint8)
 
 
 def from_json(tensor: Tensor) -> Any:

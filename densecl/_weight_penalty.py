@@ -9,8 +9,10 @@ from torch import Tensor
 
 from ._errors import DenseCLError, check_choice, check_number
 from ._forward import Forward
+from ._heads import WeightChange
 from ._quadratic import Quadratic
 from ._regularizer import Regularizer
+from ._state import laid_like
 from ._task import Task
 
 
@@ -34,6 +36,7 @@ class WeightPenalty(Regularizer, abc.ABC):
             check_number("decay", decay, 0, 1)
         self.scope, self.decay = scope, decay
         self.quadratic = Quadratic()
+        self.adapted: dict[str, Tensor] = {}
 
     @abc.abstractmethod
     def measure(self, task: Task) -> Mapping[str, Tensor | int]:
@@ -62,4 +65,18 @@ class WeightPenalty(Regularizer, abc.ABC):
             warnings.warn(f"{self.name}: every importance is zero. Are all the labels ignored?", stacklevel=2)
 
     def penalty(self, forward: Forward) -> Tensor:
-        return self.quadratic(forward.parameters, self.strength)
+        value = self.quadratic(forward.parameters, self.strength)
+        for name, change in self._later_changes().items():
+            value = value + self.strength * (self.adapted[name] * change.delta().square()).sum()
+        return value
+
+    def _later_changes(self) -> dict[str, WeightChange]:
+        """Adapters that came after their weight was protected have no importance. They are held by that weight's."""
+        changes = self.network.weight_changes()
+        anchored = self.quadratic.anchor if changes else {}
+        for name, (change, own) in changes.items():
+            if name in anchored and name not in self.adapted and anchored.keys().isdisjoint(own):
+                self.adapted = self.adapted | {name: self.importance[name]}
+            if name in self.adapted and self.adapted[name].shape != change.weight.shape:
+                self.adapted = self.adapted | {name: laid_like(self.adapted[name], change.weight)}
+        return {name: change for name, (change, _) in changes.items() if name in self.adapted}

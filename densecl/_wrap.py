@@ -1,6 +1,7 @@
 """The way in."""
 
 from collections.abc import Mapping
+from types import EllipsisType
 from typing import Any, Literal
 
 import torch
@@ -12,44 +13,42 @@ from ._editing import HeadSpec, find_heads
 from ._errors import DenseCLError, check_choice, check_number
 from ._learner import Learner
 from ._methods import Methods, Selection
-from ._network import Network, usual_layers
-from ._registry import registry
+from ._network import Network
 
 
 def wrap(
     model: nn.Module,
     heads: Mapping[str, HeadSpec] | None = None,
-    regularizers: Selection | None = ("distill", "ewc"),
+    regularizers: Selection | EllipsisType | None = ...,
     *,
-    norm: Literal["frozen", "live"] = "frozen",
+    norm: Literal["frozen", "live"] | None = None,
     balance: float | None = None,
+    trained: bool = True,
 ) -> Learner:
     """Prepare a trained model to learn more. Its class, return value and `state_dict` keys stay as they are.
 
     Args:
         model: Any module. It may be compiled, sharded or inside DistributedDataParallel.
-        heads: Name → dotted path, submodule or `Head`. Left out, an adapter finds the head and names it "main".
-        regularizers: Names, instances, or a mapping from name to options.
-        norm: Whether old BatchNorm layers keep their statistics after `consolidate`, or go on updating them.
+        heads: Name → dotted path, submodule or `Head`. Left out, the model's prediction is the head "main".
+        regularizers: Names, instances, or a mapping from name to options. Left out, they are "distill" and "ewc".
+        norm: Whether old BatchNorm layers keep their statistics after `consolidate` (the default), or go on updating.
         balance: Makes `cl.loss` return balance · penalty + (1 − balance) · supervised loss.
+        trained: False for a model that has no task to keep yet, and learns its first one in this learner.
     """
     entry, model = model, _innermost(model)
     _check_model(model)
-    check_choice("norm", norm, ("frozen", "live"))
+    if norm is not None:
+        check_choice("norm", norm, ("frozen", "live"))
     if balance is not None:
         check_number("balance", balance, 0, 1)
     methods = Methods(regularizers)
-    known = registry().first("densecl_find_head", model=model)
-    found = find_heads(model, heads, known)
-    for regularizer in methods.values():
-        if regularizer.needs_features and not regularizer.layers:
-            regularizer.layers = tuple(usual_layers(model, found.values()))
-    layers = [layer for regularizer in methods.values() for layer in regularizer.layers]
     root = nn.ModuleDict({"model": model, "added": nn.ModuleDict()})
-    network = Network(root, found, layers, trusted=known is not None)
+    network = Network(root, find_heads(model, heads), named=heads is not None)
+    network.watch_layers(methods.layers(network))
     for regularizer in methods.values():
         regularizer.network = network
-    return Learner(network, methods, entry, norm=norm, balance=balance)
+    stated = {name: value for name, value in {"norm": norm, "balance": balance}.items() if value is not None}
+    return Learner(network, methods, entry, stated, trained=trained)
 
 
 def _innermost(model: Any) -> Any:

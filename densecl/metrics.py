@@ -23,6 +23,11 @@ def class_iou(confusion: Tensor) -> Tensor:
     return hits / (confusion.sum(0) + confusion.sum(1) - hits)
 
 
+def class_dice(confusion: Tensor) -> Tensor:
+    """Each class's Dice coefficient; NaN if it is neither present nor predicted."""
+    return 2 * confusion.diagonal().double() / (confusion.sum(0) + confusion.sum(1))
+
+
 def mean_iou(confusion: Tensor) -> float:
     """The mean over the classes that have an IoU, background included."""
     return float(class_iou(confusion).nanmean())

@@ -38,7 +38,7 @@ def learner(subject: Subject, kind: str = "segmentation") -> Learner:
     pooled = [nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(5, channels)]
     model = nn.Sequential(body, *(pooled if kind == "classification" else [nn.Conv2d(5, channels, 1)]))
     head = Head(model[-1], kind, background=None if kind == "regression" else 0)  # type: ignore[arg-type]
-    return wrap(model, {"old": head}, [subject if isinstance(subject, str) else subject()])
+    return wrap(model, {"old": head}, [subject if isinstance(subject, str) else subject()], trained=False)
 
 
 def train(cl: Learner, data: Iterable[Batch]) -> None:

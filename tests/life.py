@@ -57,7 +57,7 @@ class Plain:
     def wrap(self, name):
         torch.manual_seed(0)
         model = self.before_wrap(Model(self.unused))
-        return densecl.wrap(model, {"old": densecl.Head("head", background=0)}, name)
+        return densecl.wrap(model, {"old": densecl.Head("head", background=0)}, name, trained=False)
 
     def live(self, name):
         cl = self.wrap(name)
@@ -74,7 +74,7 @@ class Plain:
             cl.add_classes("old", 1)
             del module
             module = self.prepare(cl)
-        self.train(cl, module, batches("segmentation", 3, [0, 3] if self.grows else [0, 2]))
+        self.train(cl, module, batches("segmentation", 3, [0, 3] if self.grows else [1, 2]))
         return cl
 
 

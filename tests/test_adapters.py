@@ -2,76 +2,38 @@
 
 import copy
 import io
-import pickle
 
 import pytest
-import segmentation_models_pytorch as smp
 import timm
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torchvision.models import segmentation
 
 import densecl
+import families
 from densecl_adapters import FCN8s
-from tiny import STRENGTH, Net, assert_near, distilled, disturb, kl, observable, prediction, quadratic, weights
-
-CLASSES = 6
-
-
-def smp_model(arch, encoder="tu-test_resnet", **options):
-    return lambda: smp.create_model(arch, encoder, encoder_weights=None, classes=CLASSES, **options)
-
-
-def torchvision_model(create, **options):
-    return lambda: create(weights=None, weights_backbone=None, num_classes=CLASSES, **options)
-
-
-def fcn8s():
-    model = FCN8s(CLASSES, pretrained=False, width=1 / 16)
-    disturb(model.head)
-    return model
-
-
-MODELS = {
-    "user": lambda: Net(CLASSES),
-    "fcn8s": fcn8s,
-    **{f"smp-{arch}": smp_model(arch) for arch in smp.MODEL_ARCHITECTURES_MAPPING},
-    "smp-dpt": smp_model(
-        "dpt",
-        "tu-test_vit",
-        img_size=64,
-        decoder_intermediate_channels=(8, 8, 8, 8),
-        decoder_fusion_channels=8,
-    ),
-    "smp-aux": smp_model("unet", "tu-test_efficientnet", aux_params={"classes": 2}),
-    "torchvision-deeplab": torchvision_model(segmentation.deeplabv3_mobilenet_v3_large, aux_loss=True),
-    "torchvision-fcn": torchvision_model(segmentation.fcn_resnet50),
-    "torchvision-lraspp": torchvision_model(segmentation.lraspp_mobilenet_v3_large),
-    "timm-resnet": lambda: timm.create_model("test_resnet", num_classes=CLASSES),
-    "timm-vit": lambda: timm.create_model("test_vit", num_classes=CLASSES, img_size=64),
-}
+from families import CLASSES, MODELS, images_for, predicted
+from tiny import STRENGTH, assert_near, distilled, disturb, kl, observable, quadratic, weights
 
 
 class Case:
     def __init__(self, name):
-        self.name = name
-        self.x = torch.randn(2, 3, *[128 if name == "smp-pan" else 64] * 2)
-        self.model = self.create()
+        self.name, self.x, self.model = name, images_for(name), MODELS[name]()
+        trained = [each.requires_grad for each in self.model.parameters()]
         disturb(self.model, 0.01)  # some layers start at zero
-        torch.optim.swa_utils.update_bn([torch.cat([self.x, torch.randn_like(self.x)])], self.model)
+        torch.optim.swa_utils.update_bn([torch.cat([self.x, torch.randn_like(self.x)])], self.model.train())
+        with torch.no_grad():
+            self.model(self.x)  # or it would hold tensors of a graph, which deepcopy refuses
         self.original = copy.deepcopy(self.model).eval()
-        self.cl = self.wrap(self.model)
+        self.cl = densecl.wrap(self.model)
         self.kind = self.cl.heads["main"].kind
-
-    def create(self):
-        return MODELS[self.name]()
-
-    def wrap(self, model):
-        return densecl.wrap(model, {"main": "head"} if self.name == "user" else None)
+        assert trained == [each.requires_grad for each in self.model.parameters()]
 
     def labels(self, classes):
         return torch.randint(classes, (2,) if self.kind == "classification" else (2, *self.x.shape[2:]))
+
+    def predicted(self, model, x=None):
+        return predicted(model(self.x if x is None else x), self.x)
 
 
 @pytest.fixture(params=MODELS)
@@ -83,17 +45,16 @@ def test_wrapping_and_consolidating_change_nothing(case):
     cl, model = case.cl, case.model
     assert cl.model is model
     assert list(model.state_dict()) == list(case.original.state_dict())
-    prediction(model(case.x)).sum().backward()
+    case.predicted(model).sum().backward()
     model.load_state_dict(case.original.state_dict())
     before = observable(cl)
     cl.consolidate(case.x.split(1))  # train-mode BatchNorm would raise on one image's 1×1 map
     cl.record([case.x])
     assert observable(cl) == before
     cl.eval()
-    wanted = case.original(case.x)
-    assert type(model(case.x)) is type(wanted)
-    assert torch.equal(prediction(model(case.x)), prediction(wanted))
-    assert_near(cl(case.x)["main"], prediction(wanted))
+    assert type(model(case.x)) is type(case.original(case.x))
+    assert torch.equal(case.predicted(model), case.predicted(case.original))
+    assert_near(cl(case.x)["main"], case.predicted(case.original))
     assert abs(cl.penalty().item()) < 1e-5
 
 
@@ -102,13 +63,18 @@ def test_penalties_match_their_references_and_follow_the_model(case):
     cl.consolidate([case.x])
     tasks = [(cl.regularizers["ewc"].importance, weights(cl))]
     disturb(cl, 0.003)
-    output = cl(case.x)["main"]
+    output, wanted = cl(case.x)["main"], case.predicted(case.original)
     cl.penalty()
     terms = dict(cl.terms)
     assert terms["ewc"].item() == pytest.approx(quadratic(cl, tasks, STRENGTH)[0], rel=1e-4)
-    # Within a factor, because distillation is taken before the upsampling, which smooths the logits.
-    assert 0.8 < distilled(cl) / kl(output, prediction(case.original(case.x))).mean() < 5
-    for convert in (lambda: cl.to(memory_format=torch.channels_last), cl.double):
+    if case.kind == "regression":
+        reference = (output - wanted).square().mean() / (2 * wanted.var())
+    else:
+        reference = kl(*(each.log() if "mask2former" in case.name else each for each in (output, wanted))).mean()
+    # Within a factor, because distillation is taken before the upsampling, which smooths, and on each level.
+    assert 0.8 < distilled(cl) / reference < (5 if not cl.heads["main"].levels else 50)
+    layout = {4: torch.channels_last, 5: torch.channels_last_3d}.get(case.x.ndim, torch.contiguous_format)
+    for convert in (lambda: cl.to(memory_format=layout), cl.double):
         convert()
         case.model(case.x.to(next(cl.parameters()).dtype))
         cl.penalty().backward()
@@ -118,17 +84,18 @@ def test_penalties_match_their_references_and_follow_the_model(case):
 
 
 def test_learns_a_new_head_and_new_classes_then_saves_and_exports(case, tmp_path):
-    cl, x = case.cl, case.x
+    cl, x, queries = case.cl, case.x, "mask2former" in case.name
     cl.consolidate([x])
-    statistics = {name: buffer.clone() for name, buffer in case.model.named_buffers()}
-    optimizer = torch.optim.AdamW(cl.parameters(), 1e-4)
+    statistics = {name: buffer.clone() for name, buffer in case.model.named_buffers() if "running" in name}
+    optimizer = torch.optim.AdamW([each for each in cl.parameters() if each.requires_grad], 1e-3)
     cl.attach(optimizer)
-    cl.add_head("second", 4, kind=case.kind)
-    for head, classes in [("second", 4), ("main", CLASSES + 4)]:
+    second = CLASSES if queries else 4
+    cl.add_head("second", second, kind="classification" if case.kind == "classification" else None, copy=queries)
+    for head, classes in [("second", second), ("main", CLASSES + 4)][: 1 if case.kind == "regression" else 2]:
         if head == "main":
             before = cl.eval()(x)["main"]
             cl.add_classes("main", 4)
-            assert_near(cl(x)["main"][:, :CLASSES], before)
+            assert_near(cl(x)["main"][:, :CLASSES], before, 1e-2 if queries else 1e-4)
         cl.train()
         for _ in range(2):
             cl(x)
@@ -139,33 +106,60 @@ def test_learns_a_new_head_and_new_classes_then_saves_and_exports(case, tmp_path
         assert loss.isfinite()
         assert cl.terms["ewc"] > 0
         assert cl.terms["distill"] > 0
-    assert all(torch.equal(buffer, statistics[name]) for name, buffer in case.model.named_buffers())
+    assert all(torch.equal(case.model.get_buffer(name)[: len(each)], each) for name, each in statistics.items())
 
     outputs = cl.eval()(x)
-    assert outputs["second"].shape == (2, 4, *case.labels(4).shape[1:])
+    assert outputs["second"].shape == (2, second, *case.labels(4).shape[1:])
     cl.save(tmp_path / "state")
-    fresh = case.wrap(case.create())
+    fresh = densecl.wrap(MODELS[case.name]())
     fresh.load(tmp_path / "state")
     for name, output in fresh.eval()(x).items():
         assert torch.equal(output, outputs[name])
         plain = cl.unwrap(name)
-        assert_near(prediction(plain(x)), output)
-        assert b"densecl" not in pickle.dumps(plain)
+        assert_near(case.predicted(plain), output)
+        assert not any("densecl" in repr((type(each), vars(each))) for each in plain.modules())
     assert fresh.penalty().item() == pytest.approx(cl.penalty().item(), rel=1e-5)
+
+
+def test_a_grown_model_is_a_whole_model_of_its_family(case, monkeypatch, tmp_path):
+    cl = densecl.wrap(case.model, regularizers="distill")
+    cl.consolidate()
+    if case.kind == "regression":
+        return assert_reopens(cl.unwrap(), case, tmp_path)
+    cl.add_classes("main", 2, labels=["bus", "tram"])
+    served = cl.unwrap()
+    monkeypatch.setattr(families, "CLASSES", CLASSES + 2)
+    larger = MODELS[case.name]()
+    larger.load_state_dict(cl.model.state_dict())
+    assert_near(case.predicted(larger.eval()), case.predicted(served))
+    if case.name.startswith("hf"):
+        assert list(assert_reopens(served, case, tmp_path).config.label2id)[-2:] == ["bus", "tram"]
+    elif case.name.startswith("smp"):
+        assert_reopens(served, case, tmp_path)
+    return None
+
+
+def assert_reopens(served, case, folder):
+    served.save_pretrained(folder)
+    reopened = type(served).from_pretrained(folder).eval()
+    assert_near(case.predicted(reopened), case.predicted(served))
+    return reopened
 
 
 def test_copies_of_the_model_work_and_feed_no_records(case):
     cl = case.cl
     cl.consolidate([case.x[:1]])
     disturb(cl, 0.003)
-    cl(case.x)
-    wanted = cl.penalty().item()
-    file = io.BytesIO()
-    torch.save(case.model, file)
-    file.seek(0)
-    for duplicate in (copy.deepcopy(case.model), torch.load(file, weights_only=False)):
-        assert prediction(duplicate(3 * case.x)).isfinite().all()
-        assert cl.penalty().item() == wanted
+    with torch.no_grad():
+        cl(case.x)
+        wanted = cl.penalty().item()
+        duplicates = [copy.deepcopy(case.model)]
+        if "hf-" not in case.name and "segformer" not in case.name:  # pickle refuses transformers' own hooks
+            torch.save(case.model, file := io.BytesIO())
+            duplicates.append(torch.load(io.BytesIO(file.getvalue()), weights_only=False))
+        for duplicate in duplicates:
+            assert case.predicted(duplicate, 3 * case.x).isfinite().all()
+            assert cl.penalty().item() == wanted
 
 
 def test_torchvision_deeplab_shares_its_decoder_between_heads():

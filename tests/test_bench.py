@@ -2,6 +2,7 @@
 
 import csv
 import json
+import os
 import re
 from pathlib import Path
 
@@ -156,6 +157,27 @@ def test_own_weights_take_the_place_of_the_first_task(data, tmp_path, monkeypatc
     assert set(taken) == {"depth", "again"}
     with pytest.raises(densecl.DenseCLError, match=r"own\.safetensors"):
         bench(str(data / "mine.toml"), options(data, tmp_path, architectures=["fpn"], weights=chosen.weights))
+
+
+@pytest.mark.parametrize("change", ["nothing", "normalisation", "data", "weights"])
+def test_a_finished_run_is_reused_only_if_nothing_has_changed(change, tmp_path, monkeypatch):
+    def overwrite_unnoticed(path):
+        status, stored = path.stat(), bytearray(path.read_bytes())
+        stored[-4 if path == weights else -5] ^= 1  # a weight's last digit, or a PNG's closing chunk
+        path.write_bytes(stored)
+        os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
+
+    folders.learnable(tmp_path)
+    (tmp_path / "mine.toml").write_text(SCENARIO)
+    weights = tmp_path / "weights.safetensors"
+    safetensors.torch.save_model(smp.PSPNet("tu-test_resnet", encoder_weights=None, classes=3), str(weights))
+    chosen = options(tmp_path, tmp_path / "out", methods=["finetune"], weights=weights)
+    first = bench(str(tmp_path / "mine.toml"), chosen).runs[-1].checkpoint
+    if change == "normalisation":
+        monkeypatch.setattr("densecl_benchmarks.data.samples.MEAN", torch.zeros(3, 1, 1))
+    elif change != "nothing":
+        overwrite_unnoticed(weights if change == "weights" else min((tmp_path / "train" / "masks").iterdir()))
+    assert (bench(str(tmp_path / "mine.toml"), chosen).runs[-1].checkpoint == first) == (change == "nothing")
 
 
 def test_the_thesis_preset_and_balances(data, tmp_path):

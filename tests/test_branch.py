@@ -12,7 +12,7 @@ from torchvision.models import segmentation
 import densecl
 from densecl._branch import DAMPING
 from densecl_adapters import FCN8s
-from tiny import assert_near, disturb, prediction
+from tiny import assert_near, disturb, masks, prediction, train
 
 MODELS = {
     "deeplab": lambda: smp.DeepLabV3Plus("resnet18", encoder_weights=None, classes=3, activation="softmax2d"),
@@ -165,6 +165,7 @@ def test_a_compiled_backbone_stays_one_graph_and_feeds_the_branch():
         sizes.append(sum("conv2d" in str(node.target) for node in graph.graph.nodes))
         return graph
 
+    torch.compiler.reset()  # other tests may have used up the recompilations of shared code
     compiled = torch.compile(cl, backend=backend)
     for images in (x, -x):
         assert_near(compiled(images)["new"], cl(images)["new"])
@@ -193,8 +194,8 @@ def test_usual_strengths_follow_the_heads_and_a_given_one_stays():
     )
     changes = [
         (lambda cl: None, [1, 2000]),
-        (lambda cl: cl.add_classes("main", 1), [1, 100]),
-        (lambda cl: cl.add_head("new", 2), [0.05, 100]),
+        (lambda cl: cl.add_head("new", 2), [0.05, 2000]),
+        (lambda cl: cl.add_classes("main", 1), [1, 100]),  # the grown head has no branch to do its learning
     ]
     for change, wanted in changes:
         change(usual), change(given)
@@ -225,3 +226,51 @@ def test_a_branch_learns_detail_that_the_head_alone_cannot():
             losses[branch].backward()
             optimizer.step()
     assert losses[True] < losses[False] / 2
+
+
+def test_a_branch_changes_nothing_for_another_head_that_is_learning():
+    x, y, found = torch.randn(2, 3, 32, 32), masks(2, 2, 32, 32), []
+    for branched in (False, True):
+        torch.manual_seed(0)
+        cl = learner().train()
+        cl.add_head("plain", 2, branch=False)
+        disturb(cl.model, 0.003)
+        if branched:
+            cl.add_head("branched", 2)
+        torch.manual_seed(0)
+        cl(x)
+        found.append(torch.autograd.grad(cl.loss(y, "plain"), next(cl.model.parameters())))
+    torch.testing.assert_close(*found)
+
+
+def test_a_consolidated_branch_has_its_true_gradient_and_stays_calm_under_sgd():
+    cl, x = learner(), torch.randn(2, 3, 32, 32)
+    cl.add_head("new", 2)
+    train(cl, torch.optim.SGD(cl.parameters(), 0.1, 0.9), x, (x[:, 0] > 0).long(), steps=5)
+    cl.consolidate([x])
+    plain, name = cl.eval().unwrap("new"), "corrections.0.1.weight"
+    wanted = torch.autograd.grad(plain(x).square().sum(), plain.get_parameter(f"segmentation_head.branched.{name}"))
+    assert_near(torch.autograd.grad(cl(x)["new"].square().sum(), cl.added["new"].get_parameter(name))[0], wanted[0])
+    cl.add_head("third", 2, branch=False)
+    train(cl.train(), torch.optim.SGD(cl.parameters(), 0.01, 0.9), x, (x[:, 1] > 0).long(), steps=15)
+    assert cl.terms["distill"] < 0.1
+
+
+def test_a_batch_with_a_nan_does_not_spoil_a_branchs_statistics():
+    cl = learner().train()
+    cl.add_head("new", 2)
+    for factor in (1, torch.nan):
+        cl(factor * torch.randn(2, 3, 32, 32))
+    assert all(each.isfinite().all() for each in cl.buffers())
+    assert cl.added["new"].lateral[0][1].running_mean.any()
+
+
+def test_a_checkpoint_holds_its_branchs_shape(tmp_path, monkeypatch):
+    cl, x = learner("fcn8s").eval(), torch.randn(1, 3, 32, 32)
+    cl.add_head("new", 2)
+    disturb(cl.added)
+    cl.save(tmp_path / "state")
+    monkeypatch.setattr(densecl, "Features", lambda *_: None)  # as if the adapter no longer described one
+    fresh = densecl.wrap(MODELS["fcn8s"]()).eval()
+    fresh.load(tmp_path / "state")
+    assert torch.equal(fresh(x)["new"], cl(x)["new"])

@@ -88,7 +88,7 @@ def test_tied_weights_and_a_head_of_ones_own(tmp_path):
 
 def newer(path):
     state = load_file(path)
-    manifest = json.loads(bytes(state["densecl.manifest"].tolist())) | {"format": 2}
+    manifest = json.loads(bytes(state["densecl.manifest"].tolist())) | {"format": 3}
     state["densecl.manifest"] = torch.tensor(list(json.dumps(manifest).encode()), dtype=torch.uint8)
     save_file({name: tensor.clone() for name, tensor in state.items()}, path)
 
@@ -106,7 +106,7 @@ def wider():
         (lambda path: torch.save(Net(), path), "not written by densecl"),
         (lambda path: save_file(Net().state_dict(), path), "not a checkpoint of a densecl learner"),
         (Path.unlink, "Could not open"),
-        (newer, "format 2"),
+        (newer, "format 3"),
         (lambda path: consolidated(["l2"]).save(path), "regularizers"),
         (lambda path: consolidated(METHODS, wider()).save(path), r"body\.0\.weight is \(4, 3, 5, 5\)"),
         (lambda path: consolidated(METHODS, Net(7)).save(path), "7 channels"),
@@ -121,3 +121,94 @@ def test_a_file_that_does_not_fit_is_refused_and_changes_nothing(damage, message
     with pytest.raises(DenseCLError, match=message):
         cl.load(tmp_path / "state")
     assert_same_state(cl.state_dict(), before)
+
+
+def test_a_bare_wrap_takes_the_files_heads_regularizers_and_options_unless_it_names_its_own(tmp_path):
+    options = {"features": {}, "distill": {"temperature": 3}, "ewc": {"strength": 7, "samples": 2}}
+    cl, x = (
+        consolidated(options, heads={"street": densecl.Head("head", background=1)}, norm="live", balance=0.3),
+        images(),
+    )
+    cl.regularizers["ewc"].strength = 9
+    cl.add_head("new", 3)
+    disturb(cl)
+    cl.save(tmp_path / "state")
+    bare, named = densecl.wrap(Net()), densecl.wrap(Net(), None, options | {"distill": {}, "ewc": {"strength": 1}})
+    for each in (bare, named):
+        each.load(tmp_path / "state")
+    assert (repr(bare.regularizers), bare.heads) == (repr(cl.regularizers), cl.heads)
+    ewc = named.regularizers["ewc"]
+    assert (ewc.strength, ewc.samples, named.regularizers["distill"].temperature) == (1, 2, 3)
+    assert_same_state(*map(carry_on_with, (bare, cl), (x, x), strict=True))
+
+
+def carry_on_with(cl, x):
+    train(cl, torch.optim.SGD(cl.parameters(), 0.05), x, x.argmax(1))
+    return cl.state_dict()
+
+
+def test_an_option_that_json_cannot_hold_must_be_given_again(tmp_path):
+    class Shaped(densecl.Regularizer):
+        def __init__(self, shape=abs):
+            self.shape = shape
+
+        def penalty(self):
+            return self.shape(torch.zeros(()))
+
+    consolidated([Shaped(torch.sin)]).save(tmp_path / "state")
+    densecl.wrap(Net(), HEADS, [Shaped(torch.sin)]).load(tmp_path / "state")
+    with pytest.raises(DenseCLError, match="option 'shape'"):
+        densecl.wrap(Net(), HEADS, [Shaped()]).load(tmp_path / "state")
+
+
+def test_any_flipped_bit_is_refused_or_changes_nothing(tmp_path):
+    cl, path = consolidated(), tmp_path / "state"
+    cl.save(path)
+    stored, refused = path.read_bytes(), 0
+    places = [*range(120), *range(120, len(stored), 97)]
+    for place in places:
+        path.write_bytes(stored[:place] + bytes([stored[place] ^ 1 << place % 8]) + stored[place + 1 :])
+        fresh = densecl.wrap(Net(), HEADS)
+        try:
+            fresh.load(path)
+            assert_same_state(fresh.state_dict(), cl.state_dict())
+        except DenseCLError:
+            refused += 1
+    assert refused > 0.9 * len(places)  # not those in the name of the checksum
+
+
+@pytest.mark.parametrize("damage", [b"{", b"[1]", b'{"format": 2}', b'{"format": 1, "heads": [{}]}', b"\xff"])
+def test_a_damaged_manifest_is_refused(damage):
+    cl = consolidated()
+    with pytest.raises(DenseCLError, match="manifest is damaged"):
+        cl.load_state_dict(cl.state_dict() | {"densecl.manifest": torch.tensor(list(damage), dtype=torch.uint8)})
+
+
+def test_the_file_has_the_usual_mode_and_a_failed_write_leaves_nothing(tmp_path, monkeypatch):
+    cl, usual = consolidated(), tmp_path / "usual"
+    usual.touch()
+    cl.save(tmp_path / "state")
+    assert (tmp_path / "state").stat().st_mode == usual.stat().st_mode
+
+    def full_disk(tensors, path, metadata):
+        path.with_name("safetensors-own").touch()
+        raise OSError("No space left on device")
+
+    monkeypatch.setattr(densecl._files, "save_file", full_disk)
+    with pytest.raises(DenseCLError, match="No space"):
+        cl.save(tmp_path / "state")
+    assert sorted(each.name for each in tmp_path.iterdir()) == ["state", "usual"]
+
+
+def test_meta_tensors_leave_plain_tensors_in_the_state():
+    from monai.data import MetaTensor
+
+    x, y = MetaTensor(images()), MetaTensor(masks()[:, None])
+    cl = densecl.wrap(Net(), None, ("distill", "ewc", "gss", "plop", "si"), trained=False)
+    optimizer = torch.optim.Adam(cl.parameters())
+    cl.attach(optimizer)
+    for _ in range(2):
+        train(cl, optimizer, x, y)
+        cl.consolidate([{"image": x, "label": y}])
+    assert type(cl.model(x)) is MetaTensor
+    assert {type(each) for each in [*cl.state_dict().values(), *cl.terms.values()]} == {torch.Tensor}

@@ -193,7 +193,7 @@ def test_samples_are_spread_over_an_unshuffled_loader_and_end_an_endless_one():
         (lambda: densecl.wrap(Net(), HEADS, ["l2", "l2"]), "twice"),
         (lambda: densecl.wrap(Net(), HEADS, balance=2), "balance"),
         (lambda: densecl.wrap(Net(), HEADS, norm="freeze"), "'frozen'"),
-        (lambda: densecl.wrap(Net()), '"main": "head"'),
+        (lambda: densecl.wrap(Net(), {"a": Head(), "b": Head()}), "which is which"),
         (lambda: densecl.wrap(Net(), "head"), "must be a dict"),
         (lambda: densecl.wrap(Net(), {"a": nn.Conv2d(1, 1, 1)}), "submodule of the model"),
         (lambda: densecl.wrap(Net(1), HEADS), "one channel"),

@@ -94,3 +94,39 @@ def test_a_grown_head_with_a_background_gets_background_aware_terms():
     cl.consolidate()
     cl(x)
     assert abs(cl.penalty()) < 1e-6
+
+
+@pytest.mark.parametrize("labels", [[1, 3, 4], [0, 1, 3]])
+def test_a_criterion_allows_for_background_shift_as_the_usual_loss_does(labels):
+    cl, y = consolidated(heads={"old": Head("head", background=1)}), torch.tensor(labels)[masks()]
+    cl.add_classes("old", 2)
+    disturb(cl, 0.5)
+    cl(images())
+    one_hot = F.one_hot(y, 5).movedim(-1, 1).float()
+    losses = [cl.loss(y), *(cl.loss(target, criterion=F.cross_entropy) for target in (y, one_hot))]
+    slopes = [torch.autograd.grad(each, cl.model.head.weight, retain_graph=True) for each in losses]
+    torch.testing.assert_close((losses[1:], slopes[1:]), ([losses[0]] * 2, [slopes[0]] * 2))
+
+
+def test_monais_dice_does_not_erase_old_classes_that_are_labelled_as_background():
+    from monai.losses import DiceLoss
+
+    dice, y = DiceLoss(to_onehot_y=True, softmax=True), 3 * masks(classes=2)[:, None]
+    cl = consolidated(["l2"], heads={"old": Head("head", background=0)})
+    cl.add_classes("old", 1)
+    p = cl(images())["old"].double().softmax(1)
+    merged = torch.stack([p[:, :3].sum(1), 0 * p[:, 1], 0 * p[:, 2], p[:, 3]], 1)
+    assert cl.loss(y, criterion=dice).item() == pytest.approx(DiceLoss(to_onehot_y=True)(merged, y).item(), abs=1e-5)
+    assert cl.report().gradient["supervised"] > 0
+    with pytest.raises(DenseCLError, match="scalar"):
+        cl.loss(y, criterion=lambda logits, target: logits)
+
+
+def test_evaluate_reports_dice():
+    (cl, _), x, y = forward("segmentation", 3), images(), masks()
+    guess = cl.eval()(x)["old"].argmax(1)
+    wanted = [
+        2 * ((guess == each) & (y == each)).sum() / ((guess == each).sum() + (y == each).sum()) for each in range(3)
+    ]
+    scores = densecl.evaluate(cl, {"old": [(x[:1], y[:1]), (x[1:], y[1:])]})["old"]
+    assert [*scores["Dice"], scores["mDice"]] == pytest.approx(list(map(float, [*wanted, sum(wanted) / 3])))

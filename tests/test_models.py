@@ -41,10 +41,10 @@ class Odd(Net):
         self.body[0].requires_grad_(False)
 
     def scores(self, x):
-        return self.head(self.tied(self.twice(self.twice(self.body(x)).tanh())))
+        return self.head(self.tied(self.twice(self.twice(self.body(x)).tanh()))).tanh_()
 
     def forward(self, x):
-        return self.scores(x.mul_(2)).relu_()
+        return self.scores(x.mul_(2))
 
 
 def test_frozen_unused_tied_and_in_place():
@@ -197,7 +197,7 @@ def test_a_regression_heads_activation_is_part_of_its_prediction():
     model = Net(head=nn.Sequential(nn.Conv2d(4, 1, 1), nn.Sigmoid()))
     cl = densecl.wrap(model, {"depth": Head("head", kind="regression")})
     output = cl(images())["depth"]
-    assert cl.loss(torch.zeros(4, 6, 5)).item() == pytest.approx(output.mean().item())
+    assert cl.loss(torch.ones(4, 6, 5)).item() == pytest.approx(1 - output.mean().item())
 
 
 @dataclasses.dataclass
@@ -327,13 +327,14 @@ class Branches(nn.Module):
         return self.left(x) + self.right(x)
 
 
-def test_an_unknown_head_with_several_branches_points_to_module():
-    cl = consolidated(model=Net(head=Branches()))
-    for change in (lambda: cl.add_head("new", 2), lambda: cl.add_classes("old", 2)):
-        with pytest.raises(DenseCLError, match="module="):
-            change()
-    cl.add_head("new", 2, module=nn.Conv2d(4, 2, 1))
-    assert cl(images())["new"].shape == (4, 2, 6, 5)
+def test_an_unknown_head_with_several_branches_is_copied_and_grown():
+    cl, x = consolidated(model=Net(head=Branches())), images()
+    before = cl(x)["old"]
+    cl.add_head("new", 2)
+    cl.add_classes("old", 2)
+    outputs = cl(x)
+    assert (outputs["new"].shape[1], outputs["old"].shape[1]) == (2, 5)
+    assert_near(outputs["old"][:, :3], before)
 
 
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda cl: pickle.loads(pickle.dumps(cl))])

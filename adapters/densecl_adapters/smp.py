@@ -8,17 +8,28 @@ import densecl
 
 from ._family import derives_from
 
+PACKAGE = "segmentation_models_pytorch"
+
 
 @densecl.hookimpl
 def densecl_find_head(model: nn.Module) -> densecl.Head | None:
-    known = derives_from(model, "segmentation_models_pytorch", "SegmentationModel")
+    known = derives_from(model, PACKAGE, "SegmentationModel")
     return densecl.Head("segmentation_head") if known else None
+
+
+@densecl.hookimpl
+def densecl_head_changed(model: Any, head: densecl.HeadInfo) -> None:
+    """`from_pretrained` builds the model from the arguments that its constructor was given."""
+    if derives_from(model, PACKAGE, "SegmentationModel") and head.path.startswith("segmentation_head"):
+        changes = {"classes": head.channels} | ({"activation": None} if head.tail != "whole" else {})
+        if "classes" in (model.config or {}):
+            model._hub_mixin_config = model.config | {key: changes[key] for key in changes.keys() & model.config.keys()}
 
 
 @densecl.hookimpl
 def densecl_find_features(model: Any, head: str) -> densecl.Features | None:
     # DPT and users' subclasses have a forward of their own, which may not go straight from decoder to head.
-    usual = type(model).forward.__module__ == "segmentation_models_pytorch.base.model"
+    usual = type(model).forward.__module__ == f"{PACKAGE}.base.model"
     if not usual or head != "segmentation_head":
         return None
     channels = model.encoder.out_channels  # the image's, then those at strides 2, 4, 8...

@@ -17,5 +17,5 @@ def densecl_find_head(model: nn.Module) -> densecl.Head | None:
     classifier = get_classifier()
     if isinstance(classifier, nn.Identity):
         raise densecl.DenseCLError("This model has no classifier. Create it with num_classes=.")
-    # A distilled model averages two classifiers, so only the whole model gives its prediction.
-    return densecl.Head(classifier if isinstance(classifier, nn.Module) else "", kind="classification")
+    # A distilled model averages two classifiers, which a run finds.
+    return densecl.Head(classifier if isinstance(classifier, nn.Module) else None, kind="classification")

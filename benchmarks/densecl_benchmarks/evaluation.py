@@ -33,5 +33,6 @@ def score(cl: densecl.Learner, head: str, samples: Samples, batch: int = 8) -> S
     device = next(cl.parameters()).device
     found = densecl.evaluate(cl, {head: (each.tensors(device) for each in samples.batches(batch))})[head]
     by_class = [None if math.isnan(iou) else 100 * iou for iou in found.pop("IoU", [])]
+    found.pop("Dice", None)
     measures = {name: 100 * value if by_class else value for name, value in found.items()}
     return Score(measures[MEASURES[cl.heads[head].kind]], measures, by_class)

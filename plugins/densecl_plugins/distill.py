@@ -13,7 +13,7 @@ class Distill(densecl.Regularizer):
     """Keeps each old head's output on the new images close to the consolidated network's.
 
     Args:
-        strength: Left out, it is 1, or 0.05 while a side branch learns. The shared layers then hardly move, and
+        strength: Left out, it is 1, or 0.05 while only side branches learn. The shared layers then hardly move, and
             with Adam the term's own noise would be what moves them most.
         temperature: Softens both distributions. The term is temperature² · KL(teacher ‖ student).
         regression: With d the difference over the spread of the teacher's output, "l2" is d²/2 and "l1" is |d|.
@@ -36,29 +36,34 @@ class Distill(densecl.Regularizer):
         self.temperature, self.regression, self.reduction = temperature, regression, reduction
 
     def usual_strength(self, heads: list[densecl.HeadInfo]) -> float:
-        return 0.05 if any(head.branch and not head.consolidated for head in heads) else 1.0
+        return 0.05 if densecl.only_branches_learn(heads) else 1.0
 
     def penalty(self, forward: densecl.Forward) -> Tensor:
-        heads, student, teacher = forward.old_heads, forward.student, forward.teacher
         terms = []
-        for head in heads:
-            ours, theirs = student.scores[head.name], teacher.scores[head.name][:, : head.grown_from]
-            ours, counted = densecl.old_scores(head, ours, head.grown_from), self.counted(forward, head)
-            valid = teacher.valid.get(head.name)
-            if counted is None:
-                term = self._distance(forward, head, ours, theirs, valid)
-            else:  # the other pixels count as zeros, so the mean does not depend on how a batch is split
-                valid = counted if valid is None else counted & valid.to(counted)
-                term = self._distance(forward, head, ours, theirs, valid) * counted.float().mean()
-            summed = self.reduction == "sum" and ours.ndim > 2
-            terms.append(term * math.prod(forward.inputs.shape[2:]) if summed else term)
+        for head in forward.old_heads:
+            levels = forward.levels(head)
+            terms += [
+                self._term(forward, head, head.name),
+                *(self._term(forward, head, key) / len(levels) for key in levels),
+            ]
         return self.strength * torch.stack(terms).sum()
 
-    def counted(self, forward: densecl.Forward, head: densecl.HeadInfo) -> Tensor | None:
+    def _term(self, forward: densecl.Forward, head: densecl.HeadInfo, key: str) -> Tensor:
+        ours, theirs = forward.student.scores[key], forward.teacher.scores[key][:, : head.grown_from]
+        counted, valid = self.counted(forward, head, ours), forward.teacher.valid.get(key)
+        ours = densecl.old_scores(head, ours, head.grown_from)
+        if counted is None:
+            term = self._distance(forward, head, ours, theirs, valid)
+        else:  # the other pixels count as zeros, so the mean does not depend on how a batch is split
+            valid = counted if valid is None else counted & valid.to(counted)
+            term = self._distance(forward, head, ours, theirs, valid) * counted.float().mean()
+        return term * math.prod(forward.inputs.shape[2:]) if self.reduction == "sum" and ours.ndim > 2 else term
+
+    def counted(self, forward: densecl.Forward, head: densecl.HeadInfo, scores: Tensor) -> Tensor | None:
         """The pixels to distil, or None for all. Where the labels show a new class, the teacher is wrong."""
         if not head.background_shifted or head.name not in forward.targets:
             return None
-        labels = densecl.class_labels(head, forward.student.scores[head.name], forward.targets[head.name])
+        labels = densecl.class_labels(head, scores, forward.targets[head.name])
         return labels < (head.grown_from or 0)
 
     def _distance(

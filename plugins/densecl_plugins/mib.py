@@ -1,7 +1,6 @@
 """Modeling the background (Cermelli, Mancini, Rota Bulò, Ricci and Caputo)."""
 
 import math
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -18,7 +17,7 @@ class MiB(Distill):
     plain distillation.
     """
 
-    def counted(self, forward: densecl.Forward, head: densecl.HeadInfo) -> Tensor | None:
+    def counted(self, forward: densecl.Forward, head: densecl.HeadInfo, scores: Tensor) -> Tensor | None:
         return None  # whatever the labels say
 
     def head_grown(self, head: densecl.HeadInfo, module: nn.Module, old_channels: int) -> None:
@@ -31,8 +30,10 @@ def share_background(head: densecl.HeadInfo, module: nn.Module, old_channels: in
     if head.background is None:
         needs = "Declare it: densecl.Head(..., background=0)" if head.exclusive else f"A {head.kind} head has none"
         raise densecl.DenseCLError(f"To grow, head {head.name!r} needs a background class. {needs}; or use 'distill'.")
-    bias: Any = module.get_submodule(head.layout.layers[0]).bias
-    if bias is None:
-        raise densecl.DenseCLError(f"The score layer of head {head.name!r} needs a bias. Use 'distill' instead.")
-    bias[head.background] -= math.log(len(bias) - old_channels + 1)
-    bias[old_channels:] = bias[head.background].clone()
+    biases = (module.get_submodule(path).bias for path in head.layout.mixers + head.layout.layers)
+    bias = next((each for each in biases if isinstance(each, Tensor)), None)
+    if bias is None or head.layout.trailing:
+        raise densecl.DenseCLError(f"Head {head.name!r} needs a bias for each pixel's scores. Use 'distill' instead.")
+    rows = head.layout.class_rows(head.channels or 0)
+    bias[rows[head.background]] -= math.log(len(rows) - old_channels + 1)
+    bias[rows[old_channels:]] = bias[rows[head.background]]

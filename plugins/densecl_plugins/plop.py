@@ -56,7 +56,9 @@ class PLOP(Features):
         labels = densecl.class_labels(head, logits, target)
         teacher = forward.teacher.scores[head.name][:, : head.grown_from].to(logits.dtype)
         if teacher.shape[2:] != logits.shape[2:]:
-            teacher = F.interpolate(teacher, logits.shape[2:], mode="bilinear" if logits.ndim == 4 else "trilinear")
+            teacher = F.interpolate(
+                teacher, logits.shape[2:], mode=("linear", "bilinear", "trilinear")[logits.ndim - 3]
+            )
         guesses, background = teacher.max(1).indices, labels == head.background
         entropy = torch.special.entr(teacher.softmax(1)).sum(1) / math.log(head.grown_from)
         bins = (entropy * BINS).long().clamp(0, BINS - 1)

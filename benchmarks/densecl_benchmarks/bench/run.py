@@ -1,6 +1,7 @@
 """Taking one method through a scenario's tasks, in a folder from which it resumes after a kill."""
 
 import dataclasses
+import functools
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -17,10 +18,11 @@ from torch.optim import Optimizer
 import densecl
 
 from ..data import Samples, TaskData
+from ..data.samples import normalisation
 from ..data.single_head import as_known
 from ..evaluation import Score, predict
 from ..scenario import Method, Recipe
-from ..storage import claimed, fingerprint, replacing, stamp
+from ..storage import claimed, contents, fingerprint, made_from, replacing, stamp
 from ..training import Diverged, Training, make_optimizer, steps_an_epoch
 from .networks import Architecture
 from .scoring import scores
@@ -61,7 +63,7 @@ class Run:
         rate = self.architecture.learning_rate(recipe, first=True)
         return dataclasses.replace(self, tasks=(task,), recipe=recipe, method=FIRST_TASK, rate=rate, weights=None)
 
-    @property
+    @functools.cached_property
     def folder(self) -> Path:
         tasks = [(each.fingerprint, each.task.name, self._steps(each), each.task.copy) for each in self.tasks]
         method = msgspec.structs.replace(self.method, rates=(1,))
@@ -69,7 +71,9 @@ class Run:
         defaults = {name: known[name].options() for name in method.regularizers if name in known}
         start = self.weights and stamp(self.weights)
         key = fingerprint(tasks, self.architecture, self.recipe, method, defaults, f"{self.rate:.6g}", self.seed, start)
-        return self.store / f"{self.architecture.decoder}-{key}"
+        weights = self.weights and contents([self.weights], self.store.parent / "cache")
+        source = fingerprint(normalisation(), weights)
+        return made_from(self.store / f"{self.architecture.decoder}-{key}", source)
 
     @property
     def checkpoint(self) -> Path:
@@ -106,7 +110,7 @@ class Run:
         while (index := len(outcome.scores)) < len(self.tasks):
             try:
                 self._learn(cl, index, outcome, saved, f"{label}: {self.tasks[index].task.name}")
-            except Diverged:
+            except Diverged, densecl.NotFinite:
                 if not index:
                     raise
                 return msgspec.structs.replace(outcome, diverged=True)
@@ -161,8 +165,6 @@ class Run:
 
         training.run(label, save_now_and_then)
         found = scores(cl, self.tasks[: last + 1], recipe.batch)
-        if not all(np.isfinite(each.value) for each in found):
-            raise Diverged(f"{label}: the predictions are not finite. Lower the learning rate.")
         outcome.scores += [found[: each + 1] for each in range(index, last + 1)]
         book_time()
 
@@ -208,7 +210,7 @@ class Run:
 
 
 def wrapped(model: nn.Module, heads: dict[str, densecl.Head], method: Method) -> densecl.Learner:
-    return densecl.wrap(model, heads, method.regularizers, norm=method.norm, balance=method.balance)
+    return densecl.wrap(model, heads, method.regularizers, norm=method.norm, balance=method.balance, trained=False)
 
 
 def examples(samples: Samples) -> Samples:

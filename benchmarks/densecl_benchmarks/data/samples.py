@@ -16,7 +16,7 @@ import densecl
 from densecl import DenseCLError
 
 from ..scenario import Recipe, Task
-from ..storage import fingerprint, stamp
+from ..storage import contents, fingerprint, made_from, stamp
 from .cache import Size, decoded
 from .pictures import VOID
 from .readers import READERS
@@ -95,6 +95,12 @@ class TaskData:
         return bool(self.task.keep) and self.task.kind == "segmentation"
 
 
+def normalisation() -> list[float]:
+    """What `tensors` makes of a black and a white pixel."""
+    pixels = np.array([0, 255], np.uint8).repeat(3).reshape(1, 1, 2, 3)
+    return Samples(pixels, np.zeros(1, np.uint8), np.arange(1)).tensors(torch.device("cpu"))[0].flatten().tolist()
+
+
 class _Read(NamedTuple):
     classes: list[str]
     samples: Samples
@@ -139,6 +145,7 @@ def _split(root: Path, cache: Path, label: str, reading: Task, name: str, size: 
         raise DenseCLError(f"The {name} split in {folder} is empty.")
     try:
         key = fingerprint(reading, name, size, split.classes, [(ascii(f.parent.name), stamp(f)) for f in split.files])
+        key = made_from(cache / key, contents(split.files, cache)).name  # a copy can keep a file's size and time
     except OSError as error:
         raise DenseCLError(f"Could not read {error.filename}: {error.strerror}.") from error
     images, targets = decoded(split, size, cache / key, f"Reading {label} ({name})")

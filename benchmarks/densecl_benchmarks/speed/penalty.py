@@ -115,7 +115,7 @@ def _foreach(weights: Any, importance: list[Tensor], anchors: list[Tensor]) -> T
         left, right = ([part for each in side for part in each.flatten().split(2**22)] for side in (offsets, pulls))
         return STRENGTH * torch.stack(list(map(torch.dot, left, right, strict=False))).sum()
     torch.foreach.mul_(offsets, pulls)
-    return STRENGTH * torch.stack(torch.foreach.norm(offsets, 1)).sum()
+    return STRENGTH * torch.stack(torch.foreach.norm(offsets, ord=1)).sum()
 
 
 def _check_agreement(contenders: dict[str, Callable[[], Tensor]], weights: list[nn.Parameter]) -> None:

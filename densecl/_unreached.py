@@ -1,0 +1,52 @@
+"""Gradients for the weights that a pass in eval mode does not reach.
+
+Those are the weights of auxiliary heads, and those that a module has cached or merged into others.
+"""
+
+from collections.abc import Callable, Collection
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ._copying import plain_copy
+from ._heads import HeadInfo
+from ._inputs import Inputs
+from ._isolation import unchanged
+from ._network import Network
+from ._tensors import widened
+from ._trace import in_mode
+
+
+class Unreached:
+    """Runs a copy of the network in train mode, without noise, for as long as that reaches any of `names`."""
+
+    def __init__(self, network: Network, head: HeadInfo, names: Collection[str]) -> None:
+        others = [network.module(name) for name in network.heads if name != head.name]
+        elsewhere = {each for module in others if module is not network.model for each in module.parameters()}
+        self.names = [name for name in sorted(names) if network.parameters[name] not in elsewhere]
+        self._head = head
+        if self.names:
+            self._copy = network.on(plain_copy(network.root).train())  # which drops caches, and undoes merges
+            self._copy.recorder.damps = False
+        self._tried = False
+
+    def gradients(self, image: Inputs, objective: Callable[[Tensor], Tensor]) -> dict[str, Tensor]:
+        """Of `objective`, summed over the head's prediction and its levels."""
+        if not self.names:
+            return {}
+        first, self._tried, root, head = not self._tried, True, self._copy.root, self._head
+        try:
+            with unchanged(root.modules()), in_mode(root, training=True):
+                record = self._copy.recorder.run(image, heads=[head.name])
+            levels = [record.outputs.scores[key] for key in head.level_keys if key in record.outputs.scores]
+            value = sum(objective(widened(each).contiguous()) for each in [record.logits(head.name), *levels])
+            weights = [self._copy.parameters[name] for name in self.names]
+            slopes: Any = torch.autograd.grad(value, weights, allow_unused=True)  # type: ignore[arg-type]
+        except Exception as error:
+            if not first or isinstance(error, torch.OutOfMemoryError):
+                raise
+            slopes = (None,) * len(self.names)  # in train mode, a model may insist on labels
+        found = {name: each.to_dense() for name, each in zip(self.names, slopes, strict=True) if each is not None}
+        self.names = list(found) if first else self.names
+        return found
