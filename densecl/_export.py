@@ -49,7 +49,7 @@ def export_head(network: Network, head: HeadInfo) -> nn.Module:
         if check.passes(candidate):
             return candidate
     if not isinstance(model.get_submodule(head.path), Branched) and (
-        check.passes(model, anywhere=True) or check.passes(_without_activations(model, head, example), anywhere=True)
+        check.passes(model, anywhere=True) or check.passes(_without_range(model, head, example), anywhere=True)
     ):
         return model
     cause = "has a side branch" if head.branch else "predicts something else than the model's code makes of it"
@@ -100,7 +100,8 @@ def _with_head(network: Network, head: HeadInfo, host: HeadInfo) -> nn.Module:
     before, after = host.channels or 0, head.channels or 0
     if not isinstance(module, Branched) and head.origin != "module":
         set_counts(model, moved(head.layout, head.path, "") or HeadLayout(), before, after)
-        for layout in (each for each in host.rest if each.layers and set(each.layers) <= set(host.levels)):
+        levels = [each for each in host.rest if each.layers and set(each.layers) <= set(host.levels)]
+        for layout in levels if known_head(network.model) else ():  # its family's from_pretrained needs them alike
             with private_randomness():
                 resize(model, layout, before, after)
         describe_in_settings(model, dataclasses.replace(head, labels=host.labels | head.labels))
@@ -128,18 +129,21 @@ class _TakesPair(nn.Module):
         return self.branched(pair[0], pair[1])
 
 
-def _without_activations(model: nn.Module, head: HeadInfo, example: Inputs | None) -> nn.Module:
-    """`model`, changed: the activation modules between the head and the model's outputs do nothing."""
+@torch.no_grad()
+def _without_range(model: nn.Module, head: HeadInfo, example: Inputs | None) -> nn.Module:
+    """`model`, changed: activation modules after the head do nothing, and the head makes up for a constant factor."""
     with contextlib.suppress(Exception):  # the user's code
         assert example
         trace = Trace(model, example)
         outputs = set(trace.outputs[head.path])
-        for tail in (step.ancestry(outputs.__contains__) for step in trace.outputs[""]):
-            for step in tail if outputs.intersection(tail) else ():
-                module = model.get_submodule(step.module)
-                alone = not module.state_dict() and trace.outputs[step.module] == [step]
-                if step not in outputs and step.sources and maps_values(step) and alone:
-                    model.set_submodule(step.module, nn.Identity())
+        tail = next(each for step in trace.outputs[""] if outputs & set(each := step.ancestry(outputs.__contains__)))
+        for step in (each for each in tail if each not in outputs and each.sources and maps_values(each)):
+            if not model.get_submodule(step.module).state_dict() and trace.outputs[step.module] == [step]:
+                model.set_submodule(step.module, nn.Identity())
+            elif step.name == "mul":
+                for path in head.layout.layers:
+                    for weight in model.get_submodule(head.path).get_submodule(path).parameters():
+                        weight /= float(*step.constants)
     return model
 
 

@@ -7,7 +7,7 @@ DROPOUTS = {"dropout", "dropout1d", "dropout2d", "dropout3d", "alpha_dropout", "
 # After these alone, equal scores give equal predictions, and unequal scores unequal ones.
 FIXED = DROPOUTS | {"interpolate", "upsample", "upsample_bilinear", "upsamplingbilinear2d", "upsamplingnearest2d"}
 FIXED |= {"identity", "contiguous", "clone", "float", "double", "to", "type", "type_as", "squeeze", "unsqueeze"}
-PERMUTATIONS = {"permute", "transpose", "movedim", "moveaxis", "swapaxes"}
+PERMUTATIONS = {"permute", "transpose", "movedim", "moveaxis", "swapaxes", "T", "mT"}
 # Each value of the result is one of the input's.
 REARRANGEMENTS = (FIXED - {"interpolate", "upsample", "upsample_bilinear"}) | PERMUTATIONS
 REARRANGEMENTS |= {"getitem", "narrow", "select", "flip", "rot90", "roll", "chunk", "split", "unbind", "expand"}

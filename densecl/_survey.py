@@ -57,7 +57,10 @@ def _surveyed(head: HeadInfo, others: list[str], asleep: Trace, awake: Trace) ->
         interleaved = is_interleaved(trace, whole.layout, lambda returned: _usual(returned, head))
         whole.layout = dataclasses.replace(whole.layout, interleaved=interleaved)
     ends = [each.module for each in whole.steps if each.name in PRODUCTS]
-    path = trace.home([*(whole.layout.layers + whole.layout.mixers or ends)] or [""]) if head.found else head.path
+    norms = [each.module for each in whole.steps if each.name in NORMALISATIONS | {"prelu"} and whole.layout.layers]
+    path = (
+        trace.home([*(whole.layout.layers + whole.layout.mixers or ends), *norms] or [""]) if head.found else head.path
+    )
     layout = _own_layout(trace, head, path, whole.layout)
     channels = whole.channels or head.channels or _channels_of(step, trace.inputs)
     levels = _levels(asleep, awake, head, whole, [*others, *filter(None, [path])]) if whole.channels else []
@@ -122,7 +125,9 @@ def _own_layout(trace: Trace, head: HeadInfo, path: str, whole: HeadLayout) -> H
 
 
 def _covers(own: HeadLayout | None, whole: HeadLayout) -> bool:
-    return own is not None and set(own.layers) >= set(whole.layers) and set(own.mixers) >= set(whole.mixers)
+    return (
+        own is not None and set(own.layers + own.mixers) >= set(whole.layers) and set(own.mixers) >= set(whole.mixers)
+    )
 
 
 def _rest(model: nn.Module, path: str, own: HeadLayout, whole: HeadLayout, levels: list[HeadLayout]) -> Any:

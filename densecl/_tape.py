@@ -10,7 +10,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from ._compat import remove_mode, tree_leaves, tree_map, tree_map_only, viewed
 from ._hooks import eager
-from ._operations import GEOMETRIC, SCALINGS, SIGMOIDS, SOFTMAXES, WEIGHTED, is_in_place, plain_name
+from ._operations import GEOMETRIC, PERMUTATIONS, SCALINGS, SIGMOIDS, SOFTMAXES, WEIGHTED, is_in_place, plain_name
 
 Activation = Literal["softmax", "sigmoid", "decision"]
 
@@ -117,10 +117,14 @@ class Tape(TorchFunctionMode):
         self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
-        if getattr(func, "__name__", "__get__") == "__get__":  # .shape and the like, which are most calls
+        name = getattr(func, "__name__", "")
+        if name == "__get__":  # an attribute
+            name = getattr(func.__self__, "__name__", "")  # type: ignore[attr-defined]
+            name = name if name in PERMUTATIONS else ""
+        if not name:  # .shape and the like, which are most calls
             return func(*args, **kwargs)
         given = [each for value in (*args, *kwargs.values()) for each in _results(value)]
-        name = plain_name(func.__name__)
+        name = plain_name(name)
         read = given[:1] if name == "to" or name.endswith("_as") else given  # the other lends only its type or shape
         sources = list(dict.fromkeys(filter(None, map(self._steps.get, read))))
         if not sources:
