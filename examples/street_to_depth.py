@@ -37,7 +37,7 @@ def main(options: argparse.Namespace, cache: Path) -> None:
         model = smp.create_model(options.arch, options.encoder, encoder_weights=True, classes=street.channels)
         head, pace = "segmentation_head", 1
     model.to("cuda" if torch.cuda.is_available() else "cpu")
-    first = densecl.wrap(model, heads={"street": head})
+    first = densecl.wrap(model, heads={"street": head}, trained=False)
     optimizer = make_optimizer(first, "adamw", 1e-3 * pace)
     Training(first, {"street": street.train}, optimizer, street_steps, recipe, options.seed).run("CamVid")
     before = score(first, "street", street.val).value

@@ -53,7 +53,7 @@ def run(picture: Path, steps: int, seed: int) -> None:
     night_val = scenes.generate(100, scenes.NIGHT, seed + 3).depth
     torch.manual_seed(seed)
     model = SmallUNet(len(scenes.CLASSES))
-    first = densecl.wrap(model, HEADS)
+    first = densecl.wrap(model, HEADS, trained=False)
     Training(first, {"classes": day}, make_optimizer(first, "adamw", 5e-3), steps, RECIPE, seed).run("Day")
     learners = {
         "before": first,

@@ -63,7 +63,7 @@ def _compare(case: str, method: str, create: Callable[[], StandIn], tasks: int, 
     data = [
         (torch.full((2, 1), float(task), device=device), torch.arange(2, device=device)) for task in range(tasks + 1)
     ]
-    bare, cl = create().to(device), densecl.wrap(create().to(device), {"main": "head"}, method)
+    bare, cl = create().to(device), densecl.wrap(create().to(device), {"main": "head"}, method, trained=False)
     extra = {"gem": data[1:], "agem": data[1:2]}.get(method, [])
     contenders: dict[str, Contender] = {
         BARE: functools.partial(_step, bare, _optimizer(bare), data[0], functools.partial(_passes, bare, extra)),

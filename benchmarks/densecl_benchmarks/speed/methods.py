@@ -32,7 +32,7 @@ def compare(settings: Settings) -> Iterator[Comparison]:
 
 def _steps(model: nn.Module, method: str, count: int, side: int) -> Contender:
     head = {"main": densecl.Head("segmentation_head", background=0)}
-    cl = densecl.wrap(copy.deepcopy(model), head, [] if method == PLAIN else [method])
+    cl = densecl.wrap(copy.deepcopy(model), head, [] if method == PLAIN else [method], trained=False)
     optimizer, device = torch.optim.AdamW(cl.parameters(), 1e-6, fused=True), next(model.parameters()).device
     cl.attach(optimizer)
 

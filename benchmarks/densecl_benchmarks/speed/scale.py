@@ -39,7 +39,7 @@ def compare(settings: Settings) -> Iterator[Comparison]:
 
 
 def _learner(device: torch.device, methods: Any) -> tuple[densecl.Learner, torch.optim.Optimizer]:
-    cl = densecl.wrap(SmallUNet(CLASSES).to(device), {"main": "head"}, methods)
+    cl = densecl.wrap(SmallUNet(CLASSES).to(device), {"main": "head"}, methods, trained=False)
     return cl, _attached(cl)
 
 
