@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint speed
+.PHONY: docs demo test lint speed
 
 demo: $(VENV)/.installed
 	$(BIN)/densecl demo
@@ -13,7 +13,11 @@ test: $(VENV)/.installed-dev
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/lint-imports
 	$(BIN)/mypy
+
+docs: $(VENV)/.installed
+	$(BIN)/python docs/generate_api.py
 
 speed: $(VENV)/.installed-dev
 	$(BIN)/densecl speed
@@ -24,5 +28,5 @@ $(VENV)/.installed: pyproject.toml
 	touch $@
 
 $(VENV)/.installed-dev: $(VENV)/.installed
-	$(BIN)/python -m pip install --quiet --editable ".[dev,avalanche]"
+	$(BIN)/python -m pip install --quiet --editable ".[dev]"
 	touch $@

@@ -27,7 +27,6 @@ __all__ = [
     "tree_unflatten",
 ]
 
-EXTENSION = torch._C.__file__
 COMPILED_PREFIX = "_orig_mod."
 
 # torch 2.16 dropped this decorator, and MONAI 1.6 cannot be imported without it. It matters only to TorchScript.
@@ -38,14 +37,6 @@ if not hasattr(torch.jit, "interface") and importlib.util.find_spec("monai"):
 def version(tensor: Tensor) -> int:
     """How often `tensor` has been changed in place."""
     return 0 if tensor.is_inference() else tensor._version
-
-
-def copy_on_write(tensor: Tensor) -> Tensor:
-    return torch._lazy_clone(tensor)
-
-
-def is_copy_on_write(tensor: Tensor) -> bool:
-    return bool(torch._C._is_cow_tensor(tensor))  # type: ignore[attr-defined]
 
 
 def viewed(tensor: Tensor) -> Tensor | None:
@@ -112,7 +103,7 @@ def is_replica(module: nn.Module) -> bool:
 
 
 def convolution_forward(kind: Any) -> tuple[Any, Any]:
-    """The two methods of a convolution's class. The second takes the input, the weight and the bias."""
+    """The two methods that a subclass of a convolution may have changed."""
     return kind.forward, getattr(kind, "_conv_forward", None)
 
 

@@ -34,6 +34,7 @@ def mean_iou(confusion: Tensor) -> float:
 
 
 def accuracy(confusion: Tensor) -> float:
+    """The share of pixels whose class is right."""
     return float(confusion.trace().double() / confusion.sum())
 
 
@@ -60,13 +61,13 @@ def ratio(score: float, reference: float, *, error: bool = False) -> float:
 def backward_transfer(matrix: Matrix) -> float:
     """The mean over old tasks of the last score less the score when the task was learned.
 
-    Here and below, `matrix[i][j]` is task j's score after learning task i, and more is better.
+    `matrix[i][j]` is task j's score after learning task i, and more is better.
     """
     return statistics.fmean(matrix[-1][task] - matrix[task][task] for task in range(len(matrix) - 1))
 
 
 def forgetting(matrix: Matrix) -> float:
-    """The mean over old tasks of the best earlier score less the last one."""
+    """The mean over old tasks of the best earlier score less the last one. `matrix` is as for `backward_transfer`."""
     old = range(len(matrix) - 1)
     return statistics.fmean(max(row[task] for row in matrix[task:-1]) - matrix[-1][task] for task in old)
 

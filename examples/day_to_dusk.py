@@ -39,9 +39,9 @@ class Street(nn.Module):
 
 
 def read(paths: list[Path]) -> Frames:
-    images = [Image.open(path).resize(SIZE, Image.Resampling.BILINEAR) for path in paths]
+    images = [np.asarray(Image.open(path).resize(SIZE, Image.Resampling.BILINEAR)) for path in paths]
     masks = [Image.open(path.parents[1] / "masks" / f"{path.stem}.png") for path in paths]
-    labels = np.stack([each.resize(SIZE, Image.Resampling.NEAREST) for each in masks])
+    labels = np.stack([np.asarray(each.resize(SIZE, Image.Resampling.NEAREST)) for each in masks])
     return (torch.tensor(np.stack(images)).movedim(3, 1) / 255 - MEAN) / DEVIATION, torch.tensor(labels).long()
 
 

@@ -16,7 +16,7 @@ import torch
 
 import densecl
 from densecl_adapters import FCN8s
-from densecl_benchmarks.data import load
+from densecl_benchmarks.data.loading import load
 from densecl_benchmarks.evaluation import score
 from densecl_benchmarks.scenario import read_scenario
 from densecl_benchmarks.training import Training, make_optimizer

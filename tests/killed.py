@@ -14,7 +14,7 @@ from safetensors.torch import load_file
 
 import densecl
 import folders
-from densecl import _responses
+from densecl._teacher import store
 from densecl_benchmarks.bench import Options, bench
 from densecl_benchmarks.bench import run as runs
 from densecl_benchmarks.storage import replacing
@@ -66,7 +66,7 @@ def saves(folder, kills):
 
 
 def records(folder, kills):
-    _responses.SHARD_IMAGES = 4
+    store.SHARD_IMAGES = 4
     cl, data, stored = learner(), images(400).split(2), 0
 
     def record_for_ever():
@@ -74,7 +74,7 @@ def records(folder, kills):
 
     for _ in range(kills):
         assert kill(record_for_ever, 0.15)
-        stored, before = len(_responses.Responses(cl._teacher.fingerprint, ["old"], folder / "responses")), stored
+        stored, before = len(store.Responses(cl._teacher.fingerprint, ["old"], folder / "responses")), stored
         assert stored >= before
     responses = cl.record(data, folder / "responses")
     for x in data:

@@ -98,6 +98,7 @@ def refusals_and_evaluation():
     cl.add_classes("old", 1)
     with pytest.raises(densecl.DenseCLError, match="Apply it again"):
         module(data[0][0])
+    cl = stack.wrap("ewc")
     cl.model.body[0].bias.data += dist.get_rank()
     with pytest.raises(densecl.DenseCLError, match="different weights"):
         cl.consolidate(data)

@@ -18,7 +18,7 @@ from densecl_benchmarks import bench as command
 from densecl_benchmarks import training
 from densecl_benchmarks.bench import Options, methods, networks
 from densecl_benchmarks.bench import run as runs
-from densecl_benchmarks.data import load
+from densecl_benchmarks.data.loading import load
 from densecl_benchmarks.evaluation import score
 from densecl_benchmarks.scenario import Recipe, built_in, read_scenario
 from test_cli import run

@@ -10,8 +10,8 @@ import torch.nn.functional as F
 from torchvision.models import segmentation
 
 import densecl
-from densecl._branch import DAMPING
 from densecl_adapters import FCN8s
+from densecl_plugins.capacity.side_branch import DAMPING
 from tiny import assert_near, disturb, masks, prediction, train
 
 MODELS = {
@@ -93,7 +93,7 @@ def test_a_branch_trains_on_one_image_whose_coarsest_map_is_one_pixel():
     cl = learner("fcn8s").train()
     cl.add_head("new", 2)
     cl(torch.randn(1, 3, 32, 32))
-    assert cl.heads["new"].branch and cl.loss(torch.zeros(1, 32, 32)).isfinite()
+    assert cl.heads["new"].capacity and cl.loss(torch.zeros(1, 32, 32)).isfinite()
     assert all(module.training for module in cl.modules())
 
 
@@ -183,7 +183,7 @@ def test_fine_tuning_copies_and_unknown_models_get_no_branch():
         assert count(cl.added) == count(cl.model.segmentation_head)
 
 
-def test_usual_strengths_follow_the_heads_and_a_given_one_stays():
+def test_only_strengths_that_are_left_to_densecl_follow_the_heads():
     def strengths(cl):
         return [each.strength for each in cl.regularizers.values()]
 
@@ -192,14 +192,32 @@ def test_usual_strengths_follow_the_heads_and_a_given_one_stays():
         learner(heads=heads),
         learner(heads=heads, regularizers={"distill": {"strength": 2}, "ewc": {"strength": 3}}),
     )
+    named, assigned = learner(heads=heads, regularizers=("distill", "ewc")), learner(heads=heads)
+    assigned.regularizers["ewc"].strength = 2000
     changes = [
         (lambda cl: None, [1, 2000]),
         (lambda cl: cl.add_head("new", 2), [0.05, 2000]),
         (lambda cl: cl.add_classes("main", 1), [1, 100]),  # the grown head has no branch to do its learning
     ]
     for change, wanted in changes:
-        change(usual), change(given)
-        assert (strengths(usual), strengths(given)) == (wanted, [2, 3])
+        for cl in (usual, given, named, assigned):
+            change(cl)
+        assert list(map(strengths, (usual, given, named, assigned))) == [wanted, [2, 3], [1, 2000], [wanted[0], 2000]]
+    assert "chosen by densecl: the shared layers must make room" in repr(usual)
+    assert "chosen" not in repr(named)
+
+
+def test_one_image_a_batch_keeps_what_tells_images_apart():
+    cl, x = learner().train(), torch.randn(16, 3, 32, 32)
+    cl.model.requires_grad_(False)
+    cl.add_head("new", 2)
+    labels = (torch.arange(16) % 2)[:, None, None].expand(16, 32, 32)
+    x = x / 4 + labels[:, None]  # only an image's brightness shows its class
+    optimizer = torch.optim.AdamW(cl.added["new"].parameters(), 2e-3)
+    cl.added["new"].head.requires_grad_(False)
+    for row in 3 * list(range(16)):
+        train(cl, optimizer, x[row, None], labels[row, None], steps=1)
+    assert (cl.eval()(x)["new"].argmax(1) == labels).float().mean() > 0.95
 
 
 def test_a_checkpoint_with_another_branch_is_refused(tmp_path):
@@ -207,7 +225,7 @@ def test_a_checkpoint_with_another_branch_is_refused(tmp_path):
     cl.add_head("new", 2)
     cl.save(tmp_path / "state")
     other.add_head("new", 2, branch=False)
-    with pytest.raises(densecl.DenseCLError, match="side branch"):
+    with pytest.raises(densecl.DenseCLError, match="side-branch"):
         other.load(tmp_path / "state")
 
 

@@ -194,7 +194,7 @@ def test_the_file_has_the_usual_mode_and_a_failed_write_leaves_nothing(tmp_path,
         path.with_name("safetensors-own").touch()
         raise OSError("No space left on device")
 
-    monkeypatch.setattr(densecl._files, "save_file", full_disk)
+    monkeypatch.setattr("densecl._common.files.save_file", full_disk)
     with pytest.raises(DenseCLError, match="No space"):
         cl.save(tmp_path / "state")
     assert sorted(each.name for each in tmp_path.iterdir()) == ["state", "usual"]

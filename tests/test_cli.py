@@ -18,8 +18,11 @@ def run(*arguments, status=0):
 
 def test_plugins_lists_methods_options_and_adapters():
     output = run("plugins")
-    assert "strength=None, fisher='pixel', samples=512, scope='all', decay=None" in output
-    assert all(name in output for name in ("distill", "l2", "densecl_adapters.smp"))
+    assert "strength=2000.0, fisher='pixel', samples=512, scope='all', decay=None" in output
+    assert all(
+        name in output
+        for name in ("distill", "side-branch", "scale-invariant-depth", "step-limit", "densecl_adapters.smp")
+    )
 
 
 def test_demo_keeps_what_fine_tuning_forgets(tmp_path):

@@ -13,8 +13,8 @@ from PIL import Image
 from scipy.io import savemat
 
 from densecl import DenseCLError
-from densecl_benchmarks.data import load
 from densecl_benchmarks.data.augment import augmented
+from densecl_benchmarks.data.loading import load
 from densecl_benchmarks.scenario import Recipe, Task
 from folders import SIDE, paletted, photo, plain, save, stripes
 

@@ -116,12 +116,3 @@ def test_a_constant_regression_teacher_gives_a_finite_term():
     model.head.bias.data *= 1.5
     cl(images())
     assert cl.penalty().item() == pytest.approx(0.5**2 / 2, rel=1e-4)
-
-
-def test_a_thread_pool_gives_the_same_as_torchs_threads(monkeypatch):
-    student, teacher = torch.randn(2, 3, 21, 64, 64).unbind()
-    monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
-    wanted = densecl.kl_divergence(student, teacher)
-    monkeypatch.setattr("densecl._kernels.cpu.threads._openmp", None)
-    assert densecl.kl_divergence(student, teacher) == wanted
-    assert_near(wanted, kl(student, teacher).mean())

@@ -1,8 +1,10 @@
 """The documentation's snippets run, and its links and names exist."""
 
+import doctest
 import re
 import runpy
 import sys
+from collections import OrderedDict
 from pathlib import Path
 
 import pytest
@@ -10,10 +12,10 @@ import segmentation_models_pytorch as smp
 import torch
 
 import densecl
-from densecl import _registry
+from densecl._plugins.registry import registry
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").glob("*.md"))]
 DATA = ROOT.parent / "shared" / "data"
 
 
@@ -24,7 +26,7 @@ def snippets(page):
 @pytest.mark.parametrize("page", list(filter(snippets, PAGES)), ids=lambda page: page.name)
 def test_snippets(page, tmp_path, monkeypatch, request):
     monkeypatch.chdir(tmp_path)
-    request.addfinalizer(_registry.registry.cache_clear)
+    request.addfinalizer(registry.cache_clear)
     x = torch.randn(2, 3, 64, 64)
     names = {
         "__name__": "snippet",
@@ -45,7 +47,40 @@ def test_links(page):
         assert target.exists()
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text(encoding="utf-8"), re.M)
-            assert anchor in [heading.lower().replace(" ", "-") for heading in headings]
+            assert anchor in [heading.lower().replace(" ", "-").replace(".", "") for heading in headings]
+
+
+def test_the_reference_is_that_of_the_docstrings():
+    for name, text in runpy.run_path(str(ROOT / "docs" / "generate_api.py"))["pages"]().items():
+        assert (ROOT / "docs" / name).read_text(encoding="utf-8") == text, "run `make docs`"
+
+
+EXAMPLES = [
+    (heading, example)
+    for page in ("api.md", "plugin-api.md")
+    for heading, body in re.findall(
+        r"^#+ (\S+)\n(.*?)(?=^#|\Z)", (ROOT / "docs" / page).read_text("utf-8"), re.M | re.S
+    )
+    for example in re.findall(r"```pycon\n(.*?)```", body, re.S)
+]
+
+
+@pytest.mark.parametrize(("name", "example"), EXAMPLES, ids=[name for name, _ in EXAMPLES])
+def test_the_references_examples(name, example, tmp_path, monkeypatch, request):
+    monkeypatch.chdir(tmp_path)
+    request.addfinalizer(registry.cache_clear)
+    model = torch.nn.Sequential(OrderedDict(body=torch.nn.Conv2d(3, 4, 1), head=torch.nn.Conv2d(4, 3, 1)))
+    images, masks = torch.randn(4, 3, 16, 16), torch.randint(3, (4, 16, 16))
+    cl = densecl.wrap(model)
+    cl.consolidate(loader := [(images, masks)])
+    names = {"densecl": densecl, "torch": torch, "F": torch.nn.functional, "model": model, "cl": cl}
+    names |= {"images": images, "masks": masks, "loader": loader, "__name__": "example"}
+    assert not doctest.DocTestRunner().run(doctest.DocTestParser().get_doctest(example, names, name, None, 0)).failed
+
+
+def test_each_method_of_the_learner_has_an_example():
+    methods = {f"Learner.{name}" for name, each in vars(densecl.Learner).items() if callable(each) and name[0] != "_"}
+    assert methods - {name for name, _ in EXAMPLES} == {"Learner.state_dict", "Learner.load_state_dict"}
 
 
 @pytest.mark.skipif(not DATA.is_dir(), reason="needs CamVid and NYUv2")

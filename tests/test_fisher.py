@@ -10,7 +10,7 @@ from torch import nn
 
 import densecl
 from densecl import Head
-from densecl_plugins.ewc import EWC
+from densecl_plugins.regularizers.ewc import EWC
 from tiny import HEADS, Net, Viewing, assert_near, images, masks
 
 

@@ -90,7 +90,7 @@ def test_a_side_branch_that_was_trained_and_then_grown_opens(name, tmp_path):
     migrated.save(tmp_path / "format-2")
     again.load(tmp_path / "format-2")
     for cl in (migrated, again):
-        assert (cl.heads["new"].branch, cl.heads["new"].channels, cl.heads["new"].grown_from) == (8, 5, 3)
+        assert (cl.added["new"].shape["width"], cl.heads["new"].channels, cl.heads["new"].grown_from) == (8, 5, 3)
         assert_as_recorded(cl, expected("branch", name))
 
 

@@ -124,6 +124,7 @@ def test_the_trainer_matches_the_plain_loop_logs_and_resumes(name, tmp_path):
     def trainer(cl, **options):
         plain = {"optim": "sgd", "learning_rate": 1e-4, "lr_scheduler_type": "constant", "max_grad_norm": 0}
         steps = {"max_steps": 4, "save_steps": 2, "logging_steps": 1, "per_device_train_batch_size": 4}
+        steps["train_sampling_strategy"] = "sequential"  # the depth model magnifies the rounding of another order
         quiet = {"report_to": [], "disable_tqdm": True, "use_cpu": True}
         arguments = transformers.TrainingArguments(str(tmp_path), **plain | steps | quiet | options)
         return DenseCLTrainer(cl, arguments, train_dataset=rows)
@@ -133,7 +134,7 @@ def test_the_trainer_matches_the_plain_loop_logs_and_resumes(name, tmp_path):
     for _ in range(4):
         optimizer.zero_grad()
         Plain().step(wanted, wanted, optimizer, x, y)
-    whole = trainer(learner(), gradient_checkpointing=name == "dpt")
+    whole = trainer(learner(), activation_checkpointing=name == "dpt")
     whole.train()
     assert_same(outcome(whole.cl), outcome(wanted), 1e-3)
     assert whole.state.log_history[-2]["densecl/ewc"] == pytest.approx(float(wanted.terms["ewc"]), rel=1e-2)

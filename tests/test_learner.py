@@ -229,8 +229,9 @@ def test_wrapping_again_retires_the_first_learner():
 
 
 def test_a_dropped_learner_frees_its_memory_and_its_hooks():
-    cl = consolidated()
-    train(cl, torch.optim.SGD(cl.parameters()), images(), masks())
+    for _ in range(2):  # compiling the kernels leaves garbage that refers to the first learner's state
+        cl = consolidated()
+        train(cl, torch.optim.SGD(cl.parameters()), images(), masks())
     model, importance = cl.model, weakref.ref(cl.regularizers["ewc"].importance["model.head.weight"])
     del cl
     assert importance() is None

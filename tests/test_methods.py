@@ -16,7 +16,7 @@ from torch import nn
 import densecl
 from densecl import DenseCLError, Head
 from densecl_adapters import FCN8s
-from densecl_plugins.gem import multipliers
+from densecl_plugins.regularizers.gem import multipliers
 from tiny import HEADS, Net, assert_gradients, assert_near, consolidated, disturb, images, kl, masks, quadratic, weights
 
 BACKGROUND = {"old": Head("head", background=0)}

@@ -19,6 +19,11 @@ import torch, densecl
 cl = densecl.wrap(torch.nn.Conv2d(3, 2, 1), {"old": ""}, ["sensitivity"])
 cl.consolidate([torch.randn(2, 3, 4, 4)])
 cl.model.bias.data += 1
+from densecl import testing
+suites = {"sensitivity": testing.CHECKS, "normals": testing.KIND_CHECKS, "bottleneck": testing.CAPACITY_CHECKS}
+for name, checks in suites.items():
+    for check in checks:
+        check(name)
 print(densecl.__file__, cl.penalty().item() > 0)
 """
     environment = os.environ | {"PYTHONPATH": str(site)}

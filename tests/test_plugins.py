@@ -8,7 +8,8 @@ import torch
 import torch.nn.functional as F
 
 import densecl
-from densecl import DenseCLError, PluginError, _registry
+from densecl import DenseCLError, PluginError
+from densecl._plugins.registry import registry
 from tiny import (
     HEADS,
     Net,
@@ -26,9 +27,9 @@ from tiny import (
 
 @pytest.fixture(autouse=True)
 def own_registry():
-    _registry.registry.cache_clear()
+    registry.cache_clear()
     yield
-    _registry.registry.cache_clear()
+    registry.cache_clear()
 
 
 class Absolute(densecl.WeightPenalty):

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 import densecl
-from densecl_plugins.ewc import EWC
+from densecl_plugins.regularizers.ewc import EWC
 from tiny import (
     HEADS,
     STRENGTH,

@@ -15,7 +15,8 @@ def operations(call):
     with torch.profiler.profile() as profile:
         call()
     names = [event.name for event in profile.events() if event.cpu_parent is None]
-    return {key: sum(key in name for name in names) for key in ("conv", "batch_norm", "upsample")}
+    kinds = {"conv": "conv", "packed": "convolution_pointwise", "upsample": "upsample"}
+    return {kind: sum(part in name for name in names) for kind, part in kinds.items()}
 
 
 def check(model, x, regularizers=("distill",), freeze=lambda model: None, **options):
@@ -36,14 +37,8 @@ def check(model, x, regularizers=("distill",), freeze=lambda model: None, **opti
     return counted
 
 
-def test_normalisation_is_folded():
-    assert check(Net(), images()) == {"conv": 2, "batch_norm": 0, "upsample": 0}
-
-
-class Rereading(Net):
-    def forward(self, x):
-        raw = self.body[0](x)
-        return self.head(self.body[1](raw) + raw)
+def test_convolutions_are_packed():
+    assert check(Net(), images()) == {"conv": 2, "packed": 2, "upsample": 0}
 
 
 class Centring(Net):
@@ -51,12 +46,8 @@ class Centring(Net):
         return super().forward(x - x.mean(0))
 
 
-def test_a_convolution_that_is_read_twice_is_not_folded():
-    assert check(Rereading(), images())["batch_norm"] == 1
-
-
-def test_a_model_that_needs_contiguous_memory_is_still_folded():
-    assert check(Viewing(), images())["batch_norm"] == 0
+def test_a_model_that_needs_contiguous_memory_is_not_packed():
+    assert check(Viewing(), images())["packed"] == 0
 
 
 def test_large_batches_are_split_unless_that_changes_the_result():
@@ -75,7 +66,7 @@ def test_inputs_of_changing_shapes():
         wanted = kl(cl(x)["old"], original(x)).mean().item()
         counted = operations(cl.penalty)
         assert distilled(cl) == pytest.approx(wanted, rel=1e-4)
-    assert counted["batch_norm"] == 0
+    assert counted["packed"] == 2
 
 
 def test_one_pass_serves_all_heads_and_regularizers_and_stops_at_the_scores():
@@ -95,7 +86,7 @@ def test_one_pass_serves_all_heads_and_regularizers_and_stops_at_the_scores():
     for _ in range(2):
         cl(images())
         counted = operations(cl.penalty)
-    assert counted == {"conv": 3, "batch_norm": 0, "upsample": 0}
+    assert counted == {"conv": 3, "packed": 3, "upsample": 0}
 
 
 class Deep(Net):
@@ -131,21 +122,6 @@ def test_frozen_layers_that_differ_in_training_are_not_reused(middle):
 
 def test_a_layer_that_moved_before_it_was_frozen_is_not_reused():
     assert check(Deep(), images(), freeze=lambda model: (disturb(model), freeze_body(model)))["conv"] == 4
-
-
-def test_frozen_weights_are_stored_once_until_they_change():
-    model = Net(head=nn.Sequential(nn.Conv2d(4, 500, 1), nn.Conv2d(500, 500, 1), nn.Conv2d(500, 3, 1)))
-    model.head[1].requires_grad_(False)
-    cl, x = consolidated(model=model), images()
-    teacher = cl(x)["old"]
-    cl.penalty().backward()
-    assert "teacher: 16" in repr(cl)
-    with torch.no_grad():
-        model.head[1].weight += 0.01
-    student = cl(x)["old"]
-    cl.penalty()
-    assert distilled(cl) == pytest.approx(kl(student, teacher).mean().item(), rel=1e-3)
-    assert "teacher: 1.0 MB" in repr(cl)
 
 
 def test_the_teacher_runs_under_the_autocast_of_the_forward_pass():

@@ -99,7 +99,7 @@ def test_a_copy_that_cannot_be_redirected_is_refused_and_the_users_own_is_taken(
     assert distilled(cl) == pytest.approx(kl(output, wanted).mean().item(), rel=1e-3)
     with pytest.raises(DenseCLError, match=r"head\.bias"):
         cl.consolidate(teacher=Net(5))
-    with pytest.raises(DenseCLError, match="no regularizer in use has a teacher"):
+    with pytest.raises(DenseCLError, match="no regularizer in use has one"):
         consolidated(["l2"]).consolidate(teacher=own)
 
 

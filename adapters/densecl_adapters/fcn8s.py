@@ -41,7 +41,8 @@ class FCN8s(nn.Module):
     def _initialise_backbone(self, pretrained: bool) -> None:
         backbone = _convolutions(nn.ModuleList([self.stages, self.fc6, self.fc7]))
         if pretrained:
-            import timm  # imported late: densecl loads this module to look for heads
+            with densecl.extend.needs_extra("vision", "FCN8s with ImageNet weights"):
+                import timm
 
             vgg = timm.create_model("vgg16.tv_in1k", pretrained=True)
             for ours, theirs in zip(backbone, _convolutions(vgg), strict=True):

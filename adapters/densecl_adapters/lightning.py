@@ -2,9 +2,10 @@
 
 from typing import Any
 
-from lightning.pytorch import Callback, LightningModule, Trainer
-
 import densecl
+
+with densecl.extend.needs_extra("lightning", "DenseCLCallback"):
+    from lightning.pytorch import Callback, LightningModule, Trainer
 
 
 class DenseCLCallback(Callback):

@@ -27,6 +27,12 @@ def densecl_head_changed(model: Any, head: densecl.HeadInfo) -> None:
 
 
 @densecl.hookimpl
+def densecl_input_changed(model: Any, bands: int) -> None:
+    if derives_from(model, PACKAGE, "SegmentationModel") and "in_channels" in (model.config or {}):
+        model._hub_mixin_config = model.config | {"in_channels": bands}
+
+
+@densecl.hookimpl
 def densecl_find_features(model: Any, head: str) -> densecl.Features | None:
     # DPT and users' subclasses have a forward of their own, which may not go straight from decoder to head.
     usual = type(model).forward.__module__ == f"{PACKAGE}.base.model"

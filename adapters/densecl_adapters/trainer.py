@@ -4,10 +4,11 @@ import inspect
 from pathlib import Path
 from typing import Any
 
-from transformers import Trainer
-from transformers.utils import SAFE_WEIGHTS_NAME
-
 import densecl
+
+with densecl.extend.needs_extra("transformers", "DenseCLTrainer"):
+    from transformers import Trainer
+    from transformers.utils import SAFE_WEIGHTS_NAME
 
 
 class DenseCLTrainer(Trainer):

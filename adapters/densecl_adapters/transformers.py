@@ -52,6 +52,11 @@ def densecl_head_layout(model: Any, path: str) -> densecl.HeadLayout | None:
     return densecl.HeadLayout(own, trailing=1, predict=semantic_map)
 
 
+@densecl.hookimpl
+def densecl_label_arguments(model: Any) -> tuple[str, ...] | None:
+    return ("mask_labels", "class_labels") if _is(model, *QUERY_MODELS) else None
+
+
 def semantic_map(output: Any) -> Tensor:
     """Each class's score at each pixel, as the family's image processors work it out."""
     classes = output["class_queries_logits"].softmax(-1)[..., :-1]
@@ -75,6 +80,20 @@ def densecl_head_changed(model: Any, head: densecl.HeadInfo) -> None:
         if isinstance(weights, Tensor):  # the class weights in a query-based model's own loss
             module.empty_weight = torch.cat([torch.cat([weights[:-1], weights.new_ones(count)])[:count], weights[-1:]])
             vars(module).update(dict.fromkeys(vars(module).keys() & {"num_labels", "num_classes"}, count))
+
+
+@densecl.hookimpl
+def densecl_input_changed(model: nn.Module, bands: int) -> None:
+    """A backbone has a `config` of its own, inside the model's."""
+    if not derives_from(model, "transformers", "PreTrainedModel"):
+        return
+    copies: dict[int, Any] = {}
+    for module in model.modules():
+        if "config" in vars(module):
+            module.config = copy.deepcopy(module.config, copies)
+    for config in copies.values():
+        if isinstance(getattr(config, "num_channels", None), int):
+            config.num_channels = bands
 
 
 def _void_setting(config: Any) -> str:

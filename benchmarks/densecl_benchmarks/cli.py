@@ -46,25 +46,35 @@ def demo(
 
 @app.command()
 def plugins() -> None:
-    """List the installed regularizers with their options, and the model adapters."""
+    """List the installed regularizers with their options, and the other plugins."""
     with _plain_errors():
         import densecl
 
         found = densecl.plugins()
         typer.secho("Regularizers", bold=True)
         for name, regularizer in found.regularizers.items():
-            summary = (inspect.getdoc(regularizer) or "").partition("\n")[0]
             options = [
                 f"{option} (required)" if default is inspect.Parameter.empty else f"{option}={default!r}"
                 for option, default in regularizer.options().items()
             ]
             typer.echo(f"  {typer.style(name, bold=True)} ({regularizer.__module__})")
-            typer.echo(f"      {summary}\n      {', '.join(options)}")
-        typer.secho("Adapters", bold=True)
+            typer.echo(f"      {_summary(regularizer)}\n      {', '.join(options)}")
+        automatic = {name: each for name, each in densecl.extend.installed("regularizer").items() if each.automatic}
+        others = {"Head kinds": "head kind", "Capacities": "capacity"}
+        groups = {title: densecl.extend.installed(role) for title, role in others.items()}
+        for title, classes in (groups | {"Update transforms of every learner": automatic}).items():
+            typer.secho(title, bold=True)
+            for name, each in classes.items():
+                typer.echo(f"  {typer.style(name, bold=True)} ({each.__module__})\n      {_summary(each)}")
+        typer.secho("Adapters and other hooks", bold=True)
         for name in found.adapters:
             typer.echo(f"  {name}")
         for name, cause in found.broken.items():
             typer.secho(f"Broken: {name}: {cause}", fg="red")
+
+
+def _summary(plugin: type) -> str:
+    return (inspect.getdoc(plugin) or "").partition("\n")[0]
 
 
 class _Lists(TyperCommand):
@@ -112,7 +122,8 @@ def bench(
     with _plain_errors():
         import densecl
 
-        from . import bench
+        with densecl.extend.needs_extra("bench", "densecl bench"):
+            from . import bench
 
         densecl.check_choice("preset", preset or "thesis", ["thesis"])
         recipe = {"optimizer": optimizer, "learning_rate": learning_rate, "precision": precision}
@@ -144,7 +155,10 @@ def render(
 ) -> None:
     """Render 36 views, 5° apart, of each mesh, for the rotation experiment. Run it again to resume."""
     with _plain_errors():
-        from .render import render
+        from densecl.extend import needs_extra
+
+        with needs_extra("render", "densecl render"):
+            from .render import render
 
         count = render(meshes, out, size=size, distances=distances, seed=seed)
         typer.echo(f"Wrote the views of {count} meshes, and the scenario {out / 'rotation-meshes.toml'}")
@@ -169,6 +183,9 @@ def speed(
 ) -> None:
     """Measure time and peak memory side by side with Avalanche, plain PyTorch and the memory floor."""
     with _plain_errors(out):
-        from .speed import run
+        from densecl.extend import needs_extra
+
+        with needs_extra("bench", "densecl speed"):
+            from .speed import run
 
         run(only, model, device, out, rounds=rounds, small=small, compiled=compiled)

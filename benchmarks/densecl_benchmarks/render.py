@@ -11,6 +11,7 @@ import numpy as np
 from PIL import Image
 
 from densecl import DenseCLError
+from densecl.extend import needs_extra
 
 from .data.listing import normal, visible
 from .progress import shown
@@ -101,10 +102,8 @@ def _splits(count: int, seed: int) -> list[str]:
 
 def _load(path: Path) -> Any:
     """Centred, and of radius 1."""
-    try:
+    with needs_extra("render", "densecl render"):
         import trimesh
-    except ImportError as error:
-        raise DenseCLError('Rendering needs trimesh. In a clone: pip install ".[render]"') from error
     try:
         mesh = trimesh.load_mesh(path, skip_materials=True)
         if not mesh.area > 0:

@@ -7,7 +7,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .._tensors import sum_dtype
+from densecl._common.tensors import sum_dtype
+
 from .contract import Term
 
 BLOCK = 4096

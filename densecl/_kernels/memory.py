@@ -12,7 +12,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from .._tensors import sum_dtype
+from densecl._common.tensors import sum_dtype
 
 LINE = 64
 HUGE = 4 * 2**20  # NumPy's threshold

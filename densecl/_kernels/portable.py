@@ -6,7 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .._tensors import widened
+from densecl._common.tensors import widened
+
 from .contract import Term
 
 Divergence = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
@@ -18,7 +19,7 @@ def block_size(tensor: Tensor) -> int:
 
 
 def blocks(*tensors: Tensor) -> Iterator[tuple[Tensor, ...]]:
-    """Matching views of tensors of one shape."""
+    """Split tensors of one shape into matching views, each small enough to stay in the cache."""
     first, size = tensors[0], block_size(tensors[0])
     if first.numel() <= size:
         yield tensors

@@ -1,1 +1,10 @@
-"""The built-in methods, one a file. They use only what `densecl` exports."""
+"""The built-in plugins. They use only what `densecl` and `densecl.extend` export."""
+
+from .background import old_scores
+from .capacity.side_branch import only_branches_learn
+from .regularizers.examples import Example
+from .regularizers.memory import Memory
+from .regularizers.path import Path
+from .regularizers.vectors import inner_products
+
+__all__ = ["Example", "Memory", "Path", "inner_products", "old_scores", "only_branches_learn"]

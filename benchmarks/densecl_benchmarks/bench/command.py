@@ -17,7 +17,8 @@ from torch import nn
 import densecl
 from densecl import DenseCLError
 
-from ..data import TaskData, load
+from ..data import TaskData
+from ..data.loading import load
 from ..data.single_head import on_one_head
 from ..evaluation import MEASURES
 from ..scenario import Method, Recipe, Scenario, read_scenario
@@ -110,7 +111,7 @@ def _every_head_gets_a_branch(
         return False
     cl = wrapped(model, {"first": head}, METHODS["default"])
     cl.add_head("later", 2)
-    return bool(cl.heads["later"].branch)
+    return bool(cl.heads["later"].capacity)
 
 
 def _without_layers(method: Method) -> Method:

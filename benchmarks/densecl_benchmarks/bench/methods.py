@@ -60,6 +60,11 @@ def find_method(name: str, own: Mapping[str, Method], *, thesis: bool) -> Method
     return known.get(name) or Method({plugin: {} for plugin in name.split("+")})
 
 
+def is_default(method: Method) -> bool:
+    """Whether it stands for `wrap` with no regularizers named, at any rate and balance."""
+    return method.regularizers == METHODS["default"].regularizers and method.branch
+
+
 def paced(method: Method, *, branched: bool) -> Method:
     """The default's high learning rate is for side branches. Without one it would lose the old task."""
     usual = msgspec.structs.replace(method, balance=None) == METHODS["default"]

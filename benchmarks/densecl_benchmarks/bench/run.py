@@ -24,6 +24,7 @@ from ..evaluation import Score, predict
 from ..scenario import Method, Recipe
 from ..storage import claimed, contents, fingerprint, made_from, replacing, stamp
 from ..training import Diverged, Training, make_optimizer, steps_an_epoch
+from .methods import is_default
 from .networks import Architecture
 from .scoring import scores
 
@@ -210,7 +211,8 @@ class Run:
 
 
 def wrapped(model: nn.Module, heads: dict[str, densecl.Head], method: Method) -> densecl.Learner:
-    return densecl.wrap(model, heads, method.regularizers, norm=method.norm, balance=method.balance, trained=False)
+    regularizers = ... if is_default(method) else method.regularizers
+    return densecl.wrap(model, heads, regularizers, norm=method.norm, balance=method.balance, trained=False)
 
 
 def examples(samples: Samples) -> Samples:

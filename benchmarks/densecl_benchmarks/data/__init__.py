@@ -1,5 +1,5 @@
-"""From a task's files to batches."""
+"""From a task's files to batches. `loading` reads the files, and needs the `bench` extra."""
 
-from .samples import Samples, TaskData, load
+from .samples import Samples, TaskData
 
-__all__ = ["Samples", "TaskData", "load"]
+__all__ = ["Samples", "TaskData"]

@@ -1,29 +1,17 @@
 """A task's examples, ready to be cut into batches."""
 
 import dataclasses
-import re
 from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Any, NamedTuple
 
-import msgspec
 import numpy as np
 import torch
 from torch import Tensor
 
-import densecl
-from densecl import DenseCLError
-
-from ..scenario import Recipe, Task
-from ..storage import contents, fingerprint, made_from, stamp
-from .cache import Size, decoded
-from .pictures import VOID
-from .readers import READERS
+from ..scenario import Task
 
 IGNORED = 255
 MEAN, STD = (255 * torch.tensor(values).view(3, 1, 1) for values in ([0.485, 0.456, 0.406], [0.229, 0.224, 0.225]))
-HELD_OUT = 5  # one in so many
 
 
 @dataclass(frozen=True)
@@ -99,93 +87,3 @@ def normalisation() -> list[float]:
     """What `tensors` makes of a black and a white pixel."""
     pixels = np.array([0, 255], np.uint8).repeat(3).reshape(1, 1, 2, 3)
     return Samples(pixels, np.zeros(1, np.uint8), np.arange(1)).tensors(torch.device("cpu"))[0].flatten().tolist()
-
-
-class _Read(NamedTuple):
-    classes: list[str]
-    samples: Samples
-    key: str
-    angles: np.ndarray
-
-
-def load(
-    task: Task, root: Path, recipe: Recipe, cache: Path, *, holdout: bool = False, memo: dict[Any, Any] | None = None
-) -> TaskData:
-    """Read and check every file of a task. With `holdout`, a fifth of the training split stands in for val.
-
-    Tasks that are given the same `memo` read their common files once.
-    """
-    height, width = recipe.size
-    uncropped = round(height / recipe.crop), round(width / recipe.crop)
-    memo = {} if memo is None else memo
-    reading = msgspec.structs.replace(task, name="", steps=1, epochs=None, keep=(), part=(1, 1), copy=None, angles=())
-    wanted = [(reading, "train", uncropped), (reading, "train" if holdout else "val", recipe.size)]
-    for key in wanted:
-        if key not in memo:
-            memo[key] = _split(root, cache, task.name, *key)
-    splits: list[_Read] = [memo[key] for key in wanted]
-    train, val = (each.samples[np.isin(each.angles, task.angles)] if task.angles else each.samples for each in splits)
-    if holdout:  # in ten runs, since neighbouring files are often frames of one video
-        aside = np.arange(len(train)) * min(10 * HELD_OUT, len(train)) // max(1, len(train)) % HELD_OUT == 0
-        train, val = train[~aside], val[aside]
-    train, whole_val, names = train[task.part[0] - 1 :: task.part[1]], val, splits[0].classes
-    if task.kind != "regression":
-        names, lookup = _classes(task, names)
-        train, val = (_relabelled(each, lookup, task) for each in (train, val))
-    _check(task, train, val)
-    identity = fingerprint(splits[0].key, splits[1].key, holdout, task.keep, task.part, *task.angles)
-    own = tuple(range(len(names)))
-    return TaskData(task, task.name, names, own, len(names) or 1, train, val, identity, splits[0].classes, whole_val)
-
-
-def _split(root: Path, cache: Path, label: str, reading: Task, name: str, size: Size) -> _Read:
-    folder = root / reading.folder
-    split = READERS[reading.reader](folder, reading, name)
-    if not split.examples:
-        raise DenseCLError(f"The {name} split in {folder} is empty.")
-    try:
-        key = fingerprint(reading, name, size, split.classes, [(ascii(f.parent.name), stamp(f)) for f in split.files])
-        key = made_from(cache / key, contents(split.files, cache)).name  # a copy can keep a file's size and time
-    except OSError as error:
-        raise DenseCLError(f"Could not read {error.filename}: {error.strerror}.") from error
-    images, targets = decoded(split, size, cache / key, f"Reading {label} ({name})")
-    endings = (re.search(r"\d{1,3}$", stem) for stem in split.stems or [""] * len(images))
-    angles = np.array([int(ending[0]) if ending else -1 for ending in endings])
-    return _Read(split.classes, Samples(images, targets, np.arange(len(images))), key, angles)
-
-
-def _classes(task: Task, names: list[str]) -> tuple[list[str], np.ndarray]:
-    """The task's class names, and its class for each id. In a mask, the classes left out become class 0."""
-    for each in task.keep:
-        densecl.check_choice("class", each, range(len(names)) if isinstance(each, int) else names)
-    kept = [each if isinstance(each, int) else names.index(each) for each in task.keep] or list(range(len(names)))
-    other = ["other"] if task.keep and task.kind == "segmentation" else []
-    lookup = np.full(len(names) + 1, 0 if other else VOID)
-    lookup[kept], lookup[VOID] = len(other) + np.arange(len(kept)), IGNORED
-    chosen = other + [names[index] for index in kept]
-    if len(chosen) < 2 or (task.kind == "segmentation" and len(chosen) > IGNORED):
-        raise DenseCLError(f"Task {task.name!r} has {len(chosen)} classes. Choose 2 to {IGNORED} with `keep`.")
-    return chosen, lookup
-
-
-def _relabelled(samples: Samples, lookup: np.ndarray, task: Task) -> Samples:
-    """With `keep`, only the images that show one of the task's classes."""
-    samples = dataclasses.replace(samples, lookup=lookup)
-    if not task.keep:
-        return samples
-    wanted = np.append(lookup[:VOID] > (0 if task.kind == "segmentation" else VOID), False)
-    return samples[samples.showing(wanted)]
-
-
-def _check(task: Task, train: Samples, val: Samples) -> None:
-    if len(train) < 2 or not len(val):
-        raise DenseCLError(f"Task {task.name!r} has only {len(train)} training and {len(val)} validation images.")
-    for name, samples in (("training", train), ("validation", val)):
-        labels = (batch.labels() for batch in samples.batches(64))
-        if task.kind == "regression" and all(np.isnan(each).all() for each in labels):
-            raise DenseCLError(f"No {name} depth map of task {task.name!r} has a reading.")
-        if task.kind == "segmentation" and all(np.isin(each, (0, IGNORED)).all() for each in labels):
-            raise DenseCLError(
-                f"The {name} masks of task {task.name!r} hold nothing but class 0 and void, which is 255 by default. "
-                "For binary masks, set values = [0, 255]."
-            )

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 import densecl
-from densecl_plugins.ewc import EWC
+from densecl_plugins.regularizers.ewc import EWC
 
 from . import avalanche_peer
 from .models import build, twin

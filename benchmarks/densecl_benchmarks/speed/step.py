@@ -12,7 +12,7 @@ from torch import Tensor, nn
 import densecl
 
 from . import avalanche_peer
-from .models import CLASSES, batch, build, twin
+from .models import CLASSES, batch, build
 from .timing import Comparison, Settings, race
 
 CASES = [("deeplab", 8, 256), ("deeplab", 2, 512), ("fcn8s", 1, 350), ("pspnet", 8, 256), ("unet", 8, 128)]
@@ -34,9 +34,9 @@ def _compare(name: str, count: int, side: int, settings: Settings) -> Comparison
     recorded.record([images])
     path = live.heads["main"].path
     new_head = copy.deepcopy(model.get_submodule(path))
-    plain, frozen = twin(model), twin(model)
+    plain, frozen = _alias(model), _alias(model)
     for tuned in (plain, frozen):
-        tuned.set_submodule(path, new_head)
+        tuned.set_submodule(path, _alias(new_head))
     for module in frozen.modules():
         module.training = not isinstance(module, nn.BatchNorm2d)
 
@@ -46,11 +46,12 @@ def _compare(name: str, count: int, side: int, settings: Settings) -> Comparison
         OURS[0]: lambda: F.cross_entropy(live(images)["new"], masks) + live.penalty(),
         OURS[1]: lambda: F.cross_entropy(recorded(images)["new"], masks) + recorded.penalty(),
     }
+    trained: dict[str, nn.Module] = {PLAIN: plain, FROZEN: frozen, OURS[0]: live, OURS[1]: recorded}
     if avalanche_peer.INSTALLED:
-        losses["Avalanche"] = _avalanche(live, twin(model), new_head, images, masks)
-    everything = nn.ModuleList([live, recorded, new_head])
-    optimizer = torch.optim.AdamW(everything.parameters(), 1e-6, fused=True)
-    steps = {label: functools.partial(_step, loss, optimizer) for label, loss in losses.items()}
+        peer = trained["Avalanche"] = nn.ModuleList([_alias(model), _alias(new_head)])
+        losses["Avalanche"] = _avalanche(live, peer[0], peer[1], images, masks)
+    moments: dict[int, dict[str, Any]] = {}
+    steps = {label: functools.partial(_step, losses[label], _optimizer(trained[label], moments)) for label in losses}
 
     comparison = race("step", f"{title}, {count}×{side}²", steps, settings)
     times = {label: result.best_ms for label, result in comparison.results.items()}
@@ -66,9 +67,21 @@ def _compare(name: str, count: int, side: int, settings: Settings) -> Comparison
     return comparison
 
 
+def _alias(model: nn.Module) -> nn.Module:
+    """Other parameters in the same memory: contenders read the same bytes, but no learner sees another's step."""
+    return copy.deepcopy(model, {id(each): nn.Parameter(each.data) for each in model.parameters()})
+
+
+def _optimizer(module: nn.Module, moments: dict[int, dict[str, Any]]) -> torch.optim.Optimizer:
+    """Aliases share their `moments` too."""
+    optimizer = torch.optim.AdamW(module.parameters(), 1e-6, fused=True)
+    optimizer.state.update({each: moments.setdefault(each.data_ptr(), {}) for each in module.parameters()})
+    return optimizer
+
+
 def _learner(model: nn.Module, images: Tensor) -> densecl.Learner:
     """With a copied head, which is the same as the peers'."""
-    cl = densecl.wrap(twin(model))
+    cl = densecl.wrap(_alias(model))
     cl.consolidate([images[:2]])
     cl.add_head("new", CLASSES, copy=True)
     return cl
@@ -95,7 +108,6 @@ def _avalanche(
 
 
 def _step(loss: Callable[[], Tensor], optimizer: torch.optim.Optimizer) -> None:
-    value = loss()
-    optimizer.zero_grad()
-    value.backward()
+    loss().backward()
     optimizer.step()
+    optimizer.zero_grad()

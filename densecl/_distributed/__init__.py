@@ -1,0 +1,1 @@
+"""Ranks and shards. In a single process, each function here does nothing."""

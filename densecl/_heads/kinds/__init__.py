@@ -1,0 +1,1 @@
+"""What a head's channels mean: its loss, divergence, label sampling and metrics."""

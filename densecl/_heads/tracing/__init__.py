@@ -1,0 +1,1 @@
+"""Reading a model's structure from the operations of a run."""

@@ -1,0 +1,1 @@
+"""Passes over old data, per-weight state, and the merged quadratic penalty."""

@@ -1,0 +1,1 @@
+"""What users call: `wrap`, the `Learner` and `evaluate`."""

@@ -1,0 +1,1 @@
+"""Adding heads, classes and input bands."""

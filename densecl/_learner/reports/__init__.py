@@ -1,0 +1,1 @@
+"""`print(cl)` and `cl.report()`."""

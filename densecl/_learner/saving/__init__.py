@@ -1,0 +1,1 @@
+"""Checkpoints, and plain models for serving."""

@@ -1,0 +1,49 @@
+"""The terms of the loss for one forward pass."""
+
+import functools
+
+import torch
+from torch import Tensor
+
+from densecl._capture.network import Network
+from densecl._common.errors import DenseCLError
+from densecl._common.tensors import plain
+from densecl._heads.info import HeadInfo
+from densecl._heads.losses import Criterion, checked_target, class_ids, supervised_loss
+from densecl._learner.regularizers import Regularizers
+from densecl.extend.forward import Forward
+
+
+def penalty_terms(network: Network, regularizers: Regularizers, forward: Forward) -> dict[str, Tensor]:
+    protects = any(head.consolidated for head in network.heads.values())
+    idle = [name for name, regularizer in regularizers.items() if not (protects or regularizer.task_free)]
+    return regularizers.scalars("penalty", idle, forward=forward)
+
+
+def supervised_term(
+    regularizers: Regularizers, forward: Forward, head: HeadInfo, target: Tensor, criterion: Criterion | None = None
+) -> Tensor:
+    """The user's loss, a regularizer's, or the head's usual one. From here on, `forward` knows the target."""
+    logits = forward.logits(head.name)
+    given = target.to(logits.device)
+    target = plain(given) if criterion is None or not head.exclusive else class_ids(logits, plain(given))
+    if criterion is None:
+        checked_target(head, logits, target)
+    forward.targets[head.name] = target
+    offers = regularizers.scalars("supervised_loss", forward=forward, head=head, target=target)
+    if criterion is not None:
+        offers["criterion="] = supervised_loss(head, logits, plain(given), criterion)
+    if len(offers) > 1:
+        raise DenseCLError(f"{list(offers)} each replace the supervised loss. Keep one.")
+    return next(iter(offers.values())) if offers else supervised_loss(head, logits, target)
+
+
+def total_penalty(network: Network, terms: dict[str, Tensor]) -> Tensor:
+    value = functools.reduce(Tensor.add, terms.values()) if terms else torch.zeros((), device=network.device)
+    if not value.requires_grad:  # so that backward() works before the first task, and when every weight is frozen
+        value = value.detach().requires_grad_(torch.is_grad_enabled())
+    captured = network.hooks.last.get(True)
+    if captured and captured.parallel and torch.is_grad_enabled():
+        value = captured.parallel.tied(value)
+        captured.parallel.announce(value)
+    return value

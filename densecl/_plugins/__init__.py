@@ -1,0 +1,1 @@
+"""Hook specifications, their dispatch through pluggy, and the registry."""

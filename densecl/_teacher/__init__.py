@@ -1,0 +1,1 @@
+"""The old network, and its recorded responses."""

@@ -1,0 +1,80 @@
+"""The base class of what changes an optimizer's step, and what it is given."""
+
+import abc
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from densecl._common.optimizers import is_adaptive
+from densecl._importance.pulls import pulls_in_step
+from densecl._kernels import portable
+from densecl.extend.regularizer import Regularizer
+
+
+class Spring(NamedTuple):
+    """One weight penalty's part of one parameter's gradient: stiffness · importance · (weight − anchor).
+
+    Attributes:
+        stiffness: Twice the penalty's strength, times any loss scaling, accumulation and clipping since.
+        importance, anchor: This rank's part of them.
+        peak: The largest importance.
+    """
+
+    stiffness: float
+    importance: Tensor
+    anchor: Tensor
+    peak: float
+
+
+@dataclass(frozen=True)
+class Update:
+    """The step that an optimizer is about to take.
+
+    Attributes:
+        optimizer: That optimizer.
+        parameters: The learner's parameters that it updates, keyed like `cl.named_parameters()`.
+    """
+
+    optimizer: Optimizer
+    parameters: dict[str, nn.Parameter]
+
+    @property
+    def adaptive(self) -> bool:
+        """Whether the optimizer is Adam or one of its known kin, whose steps do not grow with the gradient."""
+        return is_adaptive(self.optimizer)
+
+    @property
+    def loss_scale(self) -> float:
+        """The factor that is still in `.grad`, because a fused optimizer unscales the gradients itself."""
+        scale = getattr(self.optimizer, "grad_scale", None)
+        return 1.0 if scale is None else float(scale)
+
+    def springs(self) -> dict[nn.Parameter, list[Spring]]:
+        """What the weight penalties have put into each parameter's gradient."""
+        found: dict[Any, list[Spring]] = {each: [] for each in self.parameters.values()}
+        for pull in pulls_in_step(self.optimizer):
+            stiffness = max(0.0, pull.stiffness(self.loss_scale))
+            for term, peak in zip(pull.terms, pull.peaks, strict=True):
+                found.get(term.weight, []).append(Spring(stiffness, portable.importance_of(term), term.anchor, peak))
+        return found
+
+
+class UpdateTransform(Regularizer, abc.ABC):
+    """A regularizer that changes the gradients just before the optimizer's step.
+
+    One that the user names in `wrap` runs in the steps of the attached optimizer, on unscaled gradients.
+
+    Attributes:
+        automatic: If True, every learner has one, which runs in the steps of each optimizer that updates it and needs
+            no `attach`. It has no options, is not saved, and is not listed in `cl.regularizers`.
+    """
+
+    def __init__(self) -> None:
+        """It has no term, and so no strength."""
+
+    @abc.abstractmethod
+    def transform_update(self, update: Update) -> Callable[[], None] | None:
+        """Change `.grad` in place. It may return a function to call once the weights have changed."""

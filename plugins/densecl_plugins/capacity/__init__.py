@@ -1,0 +1,1 @@
+"""Layers that a new head has for itself."""

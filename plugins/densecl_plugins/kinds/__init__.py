@@ -1,0 +1,1 @@
+"""Head kinds beyond the core's."""

@@ -1,0 +1,1 @@
+"""Update transforms that every learner has."""
