@@ -52,7 +52,7 @@ def test_the_store_is_compact_and_holds_any_range():
 
 
 def test_a_store_reopens_after_a_load_and_refuses_another_teacher(cl, tmp_path, monkeypatch):
-    monkeypatch.setattr(store, "SHARD_IMAGES", 2)
+    monkeypatch.setattr("densecl._teacher.store.SHARD_IMAGES", 2)
     x = images(5)
     cl.record([x[:3]], tmp_path / "store")
     cl.record([x])
@@ -100,7 +100,7 @@ def test_a_full_disk_is_a_clear_error_and_loses_nothing(cl, tmp_path):
 
 
 def test_too_much_for_memory_is_refused_after_one_batch(cl, monkeypatch):
-    monkeypatch.setattr("MEMORY_LIMIT", 10_000)
+    monkeypatch.setattr("densecl._teacher.store_filling.MEMORY_LIMIT", 10_000)
     read = []
     loader = DataLoader(TensorDataset(images(100)), 4)
     with pytest.raises(DenseCLError, match="path="):
