@@ -58,6 +58,13 @@ def in_custom_function() -> bool:
     return not torch._C._is_fwd_grad_enabled()  # type: ignore[attr-defined]
 
 
+def outside_checkpoints() -> contextlib.AbstractContextManager[Any]:
+    """What the block saves for the backward pass is kept as it is, and no activation checkpoint counts it."""
+    if torch._C._autograd._top_saved_tensors_default_hooks(False) is None:  # type: ignore[attr-defined]
+        return contextlib.nullcontext()
+    return torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor)
+
+
 def remove_mode(mode: object) -> None:
     """Take a TorchFunctionMode off this thread's stack, wherever in it that is."""
     stack = [torch.overrides._pop_mode() for _ in torch.overrides._get_current_function_mode_stack()]

@@ -104,8 +104,7 @@ def test_learns_a_new_head_and_new_classes_then_saves_and_exports(case, tmp_path
             loss.backward()
             optimizer.step()
         assert loss.isfinite()
-        assert cl.terms["ewc"] > 0
-        assert cl.terms["distill"] > 0
+        assert [term > 0 for term in cl.terms.values()] == 2 * [not cl.heads[head].detached]
     assert all(torch.equal(case.model.get_buffer(name)[: len(each)], each) for name, each in statistics.items())
 
     outputs = cl.eval()(x)
@@ -119,6 +118,16 @@ def test_learns_a_new_head_and_new_classes_then_saves_and_exports(case, tmp_path
         assert_near(case.predicted(plain), output)
         assert not any("densecl" in repr((type(each), vars(each))) for each in plain.modules())
     assert fresh.penalty().item() == pytest.approx(cl.penalty().item(), rel=1e-5)
+
+
+@pytest.mark.parametrize("name", ["user-signal-1d", "timm-vit", "monai-unet-3d", "hf-segformer", "peft-segformer"])
+def test_ekfac_is_zero_until_the_weights_move(name):
+    case = Case(name)
+    cl = densecl.wrap(case.model, regularizers="ekfac")
+    cl.consolidate([case.x])
+    assert cl.penalty() < 1e-10
+    disturb(cl, 0.003)
+    assert cl.penalty() > 1e-7
 
 
 def test_a_grown_model_is_a_whole_model_of_its_family(case, monkeypatch, tmp_path):

@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import segmentation_models_pytorch as smp
@@ -11,8 +12,7 @@ from torchvision.models import segmentation
 
 import densecl
 from densecl_adapters import FCN8s
-from densecl_plugins.capacity.side_branch import DAMPING
-from tiny import assert_near, disturb, masks, prediction, train
+from tiny import BOTH, assert_near, disturb, masks, prediction, train
 
 MODELS = {
     "deeplab": lambda: smp.DeepLabV3Plus("resnet18", encoder_weights=None, classes=3, activation="softmax2d"),
@@ -23,8 +23,8 @@ MODELS = {
 }
 
 
-def learner(name="pspnet", **options):
-    cl = densecl.wrap(MODELS[name](), **options)
+def learner(name="pspnet", regularizers=BOTH, **options):
+    cl = densecl.wrap(MODELS[name](), regularizers=regularizers, **options)
     disturb(cl, 0.01)
     cl.consolidate([torch.randn(1, 3, 64, 64)])
     return cl
@@ -66,17 +66,17 @@ def test_a_branch_stays_in_budget_and_survives_growing_copying_saving_and_export
     assert_near(prediction(torch.export.export(cl.unwrap("new"), (x,)).module()(x)), outputs["new"])
 
 
-def test_shared_layers_get_a_damped_gradient_only_while_the_head_is_new():
+def test_shared_layers_get_no_gradient_while_the_head_is_new():
     cl, x = learner(regularizers=["l2"]).eval().double(), torch.randn(2, 3, 32, 32, dtype=torch.float64)
     cl.add_head("new", 2)
     disturb(cl.added, 0.05)
 
     def slope(model, output):
-        return torch.autograd.grad(output.square().sum(), next(model.encoder.parameters()))[0]
+        return torch.autograd.grad(output.square().sum(), next(model.encoder.parameters()), allow_unused=True)[0]
 
     plain = cl.unwrap("new")
     whole = slope(plain, plain(x))
-    assert_near(slope(cl.model, cl(x)["new"]), DAMPING * whole)
+    assert slope(cl.model, cl(x)["new"]) is None
     cl.consolidate()
     assert_near(slope(cl.model, cl(x)["new"]), whole)
 
@@ -126,18 +126,28 @@ def test_the_teacher_feeds_an_old_branch_from_inside_a_frozen_backbone():
     assert cl.terms["distill"] > 1e-4
 
 
-def test_unwrap_keeps_torchvisions_outputs_and_refuses_a_model_it_cannot_wire():
-    class Checked(torch.nn.Identity):
-        def forward(self, x):
-            assert x.isfinite().all()
-            return x
+class Branching(torch.nn.Identity):
+    def forward(self, x):
+        return x if x.isfinite().all() else -x
 
+
+def test_unwrap_keeps_torchvisions_outputs():
     cl, x = learner("torchvision"), torch.randn(1, 3, 32, 32)
     cl.add_head("new", 2)
     assert {name: each.shape[1] for name, each in cl.unwrap("new")(x).items()} == {"out": 2, "aux": 21}
-    cl.model.backbone["0"].append(Checked())
-    with pytest.raises(densecl.DenseCLError, match="can trace"):
-        cl.unwrap("new")
+
+
+def test_a_model_that_cannot_be_traced_is_wired_by_hooks_that_survive_copies_and_threads():
+    cl, sizes = learner("torchvision").eval(), 4 * [32, 48, 64]
+    cl.add_head("new", 2)
+    disturb(cl.added)
+    cl.model.backbone["0"].append(Branching())
+    plain, inputs = cl.unwrap("new"), [torch.randn(1, 3, size, size) for size in sizes]
+    assert type(plain) is type(cl.model) and b"densecl" not in pickle.dumps(plain)
+    for served in (copy.deepcopy(plain), pickle.loads(pickle.dumps(plain))):
+        with ThreadPoolExecutor(3) as threads:
+            for x, found in zip(inputs, threads.map(served, inputs), strict=True):
+                assert_near(found["out"], cl(x)["new"])
 
 
 @pytest.mark.parametrize("create", [lambda p: torch.optim.AdamW(p, 2e-3), lambda p: torch.optim.SGD(p, 0.1, 0.9)])
@@ -172,39 +182,10 @@ def test_a_compiled_backbone_stays_one_graph_and_feeds_the_branch():
     assert max(sizes) == sum(isinstance(each, torch.nn.Conv2d) for each in cl.model.backbone.modules())
 
 
-def test_fine_tuning_copies_and_unknown_models_get_no_branch():
-    class Mine(smp.PSPNet):
-        def forward(self, x):
-            return self.segmentation_head(2 * self.decoder(self.encoder(x)))
-
-    mine = densecl.wrap(Mine("tu-resnet18", encoder_weights=None, classes=3))
-    for cl, options in [(learner(regularizers=()), {}), (learner(), {"copy": True}), (mine, {})]:
+def test_fine_tuning_and_copies_get_no_branch():
+    for cl, options in [(learner(regularizers=()), {}), (learner(), {"copy": True})]:
         cl.add_head("new", 3, **options)
         assert count(cl.added) == count(cl.model.segmentation_head)
-
-
-def test_only_strengths_that_are_left_to_densecl_follow_the_heads():
-    def strengths(cl):
-        return [each.strength for each in cl.regularizers.values()]
-
-    heads = {"main": densecl.Head("segmentation_head", background=0)}
-    usual, given = (
-        learner(heads=heads),
-        learner(heads=heads, regularizers={"distill": {"strength": 2}, "ewc": {"strength": 3}}),
-    )
-    named, assigned = learner(heads=heads, regularizers=("distill", "ewc")), learner(heads=heads)
-    assigned.regularizers["ewc"].strength = 2000
-    changes = [
-        (lambda cl: None, [1, 2000]),
-        (lambda cl: cl.add_head("new", 2), [0.05, 2000]),
-        (lambda cl: cl.add_classes("main", 1), [1, 100]),  # the grown head has no branch to do its learning
-    ]
-    for change, wanted in changes:
-        for cl in (usual, given, named, assigned):
-            change(cl)
-        assert list(map(strengths, (usual, given, named, assigned))) == [wanted, [2, 3], [1, 2000], [wanted[0], 2000]]
-    assert "chosen by densecl: the shared layers must make room" in repr(usual)
-    assert "chosen" not in repr(named)
 
 
 def test_one_image_a_batch_keeps_what_tells_images_apart():
@@ -288,7 +269,7 @@ def test_a_checkpoint_holds_its_branchs_shape(tmp_path, monkeypatch):
     cl.add_head("new", 2)
     disturb(cl.added)
     cl.save(tmp_path / "state")
-    monkeypatch.setattr(densecl, "Features", lambda *_: None)  # as if the adapter no longer described one
+    monkeypatch.setattr(densecl, "Features", lambda *_, **__: None)  # as if the adapter no longer described one
     fresh = densecl.wrap(MODELS["fcn8s"]()).eval()
     fresh.load(tmp_path / "state")
     assert torch.equal(fresh(x)["new"], cl(x)["new"])

@@ -38,6 +38,11 @@ def test_the_side_branch_conforms(check):
     check("side-branch", lambda: smp.Linknet("tu-test_resnet", encoder_weights=None, classes=3))
 
 
+@pytest.mark.parametrize("check", testing.CAPACITY_CHECKS)
+def test_low_rank_capacity_conforms(check):
+    check("low-rank")
+
+
 class Normalising(nn.Module):
     """Two layers read the input, after a normalisation of each band. It takes its images channels last."""
 

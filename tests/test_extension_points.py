@@ -17,6 +17,7 @@ import densecl
 from densecl import DenseCLError, PluginError, testing
 from densecl.extend import Comparison
 from densecl_adapters import FCN8s
+from densecl_plugins.capacity.side_branch import ADAM_PACE
 from tiny import Net, assert_near, assert_same_state, consolidated, disturb, images, masks, state_of, train
 
 
@@ -142,15 +143,16 @@ def test_a_kind_and_a_capacity_that_cannot_serve_are_refused():
     assert list(cl.heads) == ["old"]
 
 
-def test_parameter_groups_give_a_new_branch_its_own_rate_until_it_is_consolidated():
-    cl = densecl.wrap(FCN8s(3, False, 1 / 8), regularizers="l2")
+def test_a_new_branch_takes_longer_steps_under_adam_until_it_is_consolidated():
+    cl, x = densecl.wrap(FCN8s(3, False, 1 / 8), regularizers="l2"), torch.randn(2, 3, 32, 32)
     cl.consolidate()
     cl.add_head("new", 2)
-    groups = {group["lr"]: group["params"] for group in cl.parameter_groups(0.5)}
-    assert groups == {0.5: list(cl.model.parameters()), 5.0: list(cl.added.parameters())}
-    disturb(cl.added)
-    cl.consolidate()
-    assert [group["lr"] for group in cl.parameter_groups(0.5)] == [0.5]
+    weight = cl.added["new"].offset.weight
+    for pace in (ADAM_PACE, 1):
+        before = weight.detach().clone()
+        train(cl, torch.optim.Adam(cl.parameters(), 1e-4), x, torch.zeros(2, 32, 32), steps=1)
+        assert (weight - before).abs().max().item() == pytest.approx(pace * 1e-4, rel=0.01)
+        cl.consolidate()
 
 
 @pytest.mark.parametrize("name", densecl.regularizers())

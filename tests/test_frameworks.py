@@ -118,7 +118,7 @@ def test_the_trainer_matches_the_plain_loop_logs_and_resumes(name, tmp_path):
             copy.deepcopy(model).train(), None, {"distill": {"strength": 1e-4}, "ewc": {"strength": 1e-4}}
         )
         cl.consolidate([{"pixel_values": x}])
-        cl.add_head("new", 4)
+        cl.add_head("new", 4, branch=False)
         return cl
 
     def trainer(cl, **options):
@@ -161,7 +161,7 @@ def test_the_accelerate_example_matches_the_plain_loop_and_resumes(tmp_path, mon
     cl = densecl.wrap(model)
     cl.consolidate(old)
     cl.add_head("depth", 1, "regression")
-    optimizer = torch.optim.AdamW(cl.parameters(), 2e-3)
+    optimizer = torch.optim.AdamW(cl.parameters(), 6e-4)
     for x, y in 2 * list(new):
         optimizer.zero_grad()
         Plain().step(cl, cl, optimizer, x, y)

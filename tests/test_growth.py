@@ -112,13 +112,14 @@ def test_only_the_new_rows_of_a_frozen_head_train(attached):
 
 @pytest.mark.parametrize("options", [{}, {"target_modules": ["body.0", "head"]}, {"modules_to_save": ["head"]}])
 @pytest.mark.parametrize("when", ["before wrap", "before consolidate", "after consolidate"])
-def test_lora_is_protected_whenever_it_is_added(when, options):
+@pytest.mark.parametrize("penalty", ["ewc", "ekfac"])
+def test_lora_is_protected_whenever_it_is_added(penalty, when, options):
     model, x = Net().eval(), images()
     outer = with_lora(model, **options) if when == "before wrap" else model
-    cl = densecl.wrap(outer)
+    cl = densecl.wrap(outer, regularizers={"distill": {}, penalty: {"strength": 2000}})
     outer = with_lora(model, **options) if when == "before consolidate" else outer
     cl.consolidate([x])
-    importance = cl.regularizers["ewc"].importance
+    importance = cl.regularizers[penalty].importance
     outer = with_lora(model, **options) if when == "after consolidate" else outer
     outer(x)
     assert abs(cl.penalty()) < 1e-6
@@ -126,7 +127,7 @@ def test_lora_is_protected_whenever_it_is_added(when, options):
     assert torch.equal(outer(x), cl(x)["main"])
     cl.penalty()
     assert min(cl.terms.values()) > 1e-5
-    if when == "after consolidate":
+    if when == "after consolidate" and penalty == "ewc":
         change = model.body[0].get_delta_weight("default")
         assert_near(cl.terms["ewc"], 2000 * (importance["model.body.0.weight"] * change**2).sum())
     cl.add_classes("main", 2)

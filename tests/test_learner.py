@@ -243,7 +243,7 @@ def test_repr_shows_heads_regularizers_and_memory():
     cl.add_head("depth", 1, kind="regression")
     text = repr(cl)
     assert "old: segmentation, 3 channels, consolidated" in text
-    assert "depth: regression, 1 channel, current" in text
+    assert "depth: regression, 1 channel, low-rank, current" in text
     assert "ewc(strength=2000.0, fisher='pixel', samples=512, scope='all', decay=None): 1.1 kB" in text
     assert "teacher: 0.6 kB" in text
 

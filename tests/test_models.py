@@ -15,6 +15,7 @@ from torch.utils.checkpoint import checkpoint
 import densecl
 from densecl import DenseCLError, Head
 from tiny import (
+    BOTH,
     HEADS,
     STRENGTH,
     Net,
@@ -257,7 +258,7 @@ class WithAuxiliary(Net):
 
 
 def test_a_head_that_runs_only_in_training_is_protected_too():
-    cl = densecl.wrap(WithAuxiliary(), {"old": "head", "aux": "aux"})
+    cl = densecl.wrap(WithAuxiliary(), {"old": "head", "aux": "aux"}, BOTH)
     x = images()
     for head in ("old", "aux"):
         cl.consolidate([x], head=head)

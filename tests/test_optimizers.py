@@ -35,7 +35,7 @@ def test_a_head_may_have_an_optimizer_of_its_own():
         for optimizer in optimizers:
             optimizer.step()
             optimizer.zero_grad()
-    assert optimizers[1].state[cl.added["new"].weight]["step"] == 3
+    assert optimizers[1].state[cl.added["new"].head.weight]["step"] == 3
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ from torch import nn
 
 import densecl
 from densecl import DenseCLError, Head
-from tiny import HEADS, Net, assert_near, consolidated, distilled, disturb, images, kl, masks, train
+from tiny import BOTH, HEADS, Net, assert_near, consolidated, distilled, disturb, images, kl, masks, train
 
 
 class Tailed(Net):
@@ -110,7 +110,7 @@ def test_a_new_head_is_cropped_and_averaged_but_not_scaled_and_a_copy_is_both(ta
     cl = densecl.wrap(model)
     cl.consolidate([x])
     cl.add_head("twin", model.head.out_channels, copy=True)
-    cl.add_head("new", channels)
+    cl.add_head("new", channels, branch=False)
     other = copy.deepcopy(model)
     other.head, other.tail = cl.added["new"], "flipped" if tail == "voted" else tail
     wanted = other.scores(F.pad(x, (0, 1)))[..., :-1] if tail == "metres" else other(x)
@@ -178,7 +178,7 @@ class Levels(Net):
 @pytest.mark.parametrize("form", ["list", "coarse first", "stack", "tuple", "dict", "unused"])
 def test_deep_supervision_is_one_head_whose_levels_are_protected_and_grow(form, tmp_path):
     model, x = Levels(form), images()
-    cl = densecl.wrap(model)
+    cl = densecl.wrap(model, regularizers=BOTH)
     cl.consolidate([x])
     assert (cl.heads["main"].path, cl.heads["main"].levels) == ("head", ("aux.2",))
     wanted = model.head(features := model.body(x))

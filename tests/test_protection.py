@@ -129,7 +129,7 @@ def test_the_step_limit_holds_for_an_optimizer_of_ones_own(key):
 @pytest.mark.parametrize("name", densecl.regularizers())
 def test_a_moving_average_of_the_learner(name):
     cl = testing.consolidated(name)
-    cl.add_head("new", 3)
+    cl.add_head("new", 3, branch=False)
     average, mean = ModelEmaV3(cl, decay=0.5), AveragedModel(cl)
     wanted = cl.added["new"].weight.clone()
     for seed in range(6):  # the step's number gains a digit

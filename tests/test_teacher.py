@@ -79,7 +79,7 @@ def test_one_pass_serves_all_heads_and_regularizers_and_stops_at_the_scores():
 
     model = Net(head=nn.Sequential(nn.Conv2d(4, 3, 1), nn.Upsample(scale_factor=2)))
     cl = consolidated(["distill", Second()], model)
-    cl.add_head("second", 2)
+    cl.add_head("second", 2, branch=False)
     disturb(cl)
     cl.consolidate()
     cl.add_head("third", 2)

@@ -11,6 +11,7 @@ from torch import nn
 import densecl
 
 HEADS = {"old": "head"}
+BOTH = ("distill", "ewc")
 STRENGTH = 2000  # of ewc, by default
 
 
@@ -40,7 +41,7 @@ def masks(count=4, classes=3, height=6, width=5):
     return torch.randint(classes, (count, height, width))
 
 
-def consolidated(regularizers=("distill", "ewc"), model=None, heads=HEADS, **options):
+def consolidated(regularizers=BOTH, model=None, heads=HEADS, **options):
     model = model if model is not None else Net()
     cl = densecl.wrap(model, heads, regularizers, **options)
     cl.consolidate([images(dtype=next(model.parameters()).dtype)])

@@ -17,9 +17,10 @@ from densecl._capture.running_pass import RunningPass
 from densecl._common.errors import DenseCLError
 from densecl._common.inputs import Inputs
 from densecl._common.tensors import plain
-from densecl._compat import in_custom_function, is_replica, tree_map_only
+from densecl._compat import in_custom_function, is_replica, outside_checkpoints, tree_map_only
 from densecl._heads.capacity import Capacity
-from densecl._heads.info import HeadInfo
+from densecl._heads.corrections import Corrections, capacities, new_modules
+from densecl._heads.info import HeadInfo, is_exact
 from densecl._heads.stem import Bands
 from densecl._isolation.hooks import Handles, MethodHook, Tap, strip_hooks
 from densecl._plugins.registry import call_signature, inner_model, registry
@@ -41,7 +42,7 @@ class ModelHooks:
         outline: The shapes of an input that the model has taken.
         autocast, parallel: That pass's autocast type, and whether it ran under DDP or FSDP.
         tapped: The paths of the modules whose outputs added capacity reads.
-        measuring: Whether importance is being measured, so that no capacity counts as learning.
+        measuring: Whether importance is being measured, which needs every head's true gradient.
         bands: Set once the input has been widened.
         keeps_statistics: Whether old normalisation layers run on their stored statistics.
     """
@@ -66,6 +67,7 @@ class ModelHooks:
         self._pass: RunningPass | None = None
         self._handles = Handles()
         self._maps: dict[str, Any] = {}
+        self._corrections: dict[str, list[Tensor]] = {}
         self._aside: list[CapturedPass] | None = None
         self._stop_after: int | None = None
         self._only_heads: Collection[str] | None = None
@@ -140,8 +142,8 @@ class ModelHooks:
         handles = self._handles
         handles.clear()
         handles.before(self.model, MethodHook(self._begin), with_kwargs=True)
-        features = [each.features for each in self.added.values() if isinstance(each, Capacity) and each.features]
-        self.tapped = {str(path) for each in features if each.neck is None for path in each.channels}
+        features = [each.features for each in capacities(self.added) if each.features]
+        self.tapped = {path for each in features for path in each.paths}
         for path in self.tapped:
             handles.after(self.model.get_submodule(path), Tap(self._maps, path))
         for path in {each.neck for each in features if each.neck is not None}:
@@ -150,7 +152,7 @@ class ModelHooks:
         for path in {self.heads[name].path for name in self.added} - {""}:
             handles.before(self.model.get_submodule(path), MethodHook(self._feed_added, path), with_kwargs=True)
         for name, head in self.heads.items():
-            self._watch(head, self.added[name] if name in self.added else self.model.get_submodule(head.path))
+            self._watch(head, self.model.get_submodule(head.path) if head.origin == "model" else self.added[name])
         for layer in self.layers:
             handles.after(self.model.get_submodule(layer), MethodHook(self._see_features, layer))
         handles.after(self.model, MethodHook(self._end), always_call=True)
@@ -159,8 +161,8 @@ class ModelHooks:
 
     def _watch(self, head: HeadInfo, module: nn.Module) -> None:
         handles = self._handles
-        if head.layout.scores:
-            handles.after(module.get_submodule(head.layout.scores), MethodHook(self._see_scores, head.name))
+        if head.score_layer:
+            handles.after(module.get_submodule(head.score_layer), MethodHook(self._see_scores, head.name))
         elif head.may_hide_logits and module is not self.model:
             handles.before(module, MethodHook(self._enter_head), with_kwargs=True)
         handles.after(module, MethodHook(self._see_head, head.name))
@@ -226,21 +228,43 @@ class ModelHooks:
             self._pass.tape.close()
         self._pass = None
         self._maps.clear()
+        self._corrections.clear()
 
-    def _feed_added(self, path: str, host: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def _feed_added(self, path: str, host: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        call = Inputs(args, kwargs)
         for name, module in self.added.items():
-            if self.heads[name].path != path or (self._only_heads is not None and name not in self._only_heads):
-                continue
-            if isinstance(module, Capacity):
-                if self._pass is None:  # the head was called by itself, with no maps
-                    continue
-                module.learning = not (self.measuring or self.heads[name].consolidated)
-            move_to_host(module, host)
-            inputs = head_arguments(module, host, Inputs(args, kwargs), self._maps)
-            with finite_statistics(module), contextlib.suppress(_Enough):
-                module(*inputs.args, **inputs.kwargs)
+            head = self.heads[name]
+            if head.path == path and isinstance(module, Corrections):
+                self._corrections[name] = [self._feed(head, part, host, call) for part in module]
+            elif head.path == path and (self._only_heads is None or name in self._only_heads):
+                self._feed(head, module, host, call)
         if self._pass and self._pass.captured.captures == self._stop_after:
             raise _Enough
+        if self._pass and self._is_exact() and not self._pass.captured.parallel:  # DDP waits for every gradient
+            call = call.map(Tensor.detach)
+            return call.args, call.kwargs
+        return None
+
+    def _feed(self, head: HeadInfo, module: nn.Module, host: nn.Module, call: Inputs) -> Any:
+        if isinstance(module, Capacity):
+            if self._pass is None and head.corrected:
+                raise DenseCLError(
+                    f"The new classes of head {head.name!r} read the whole model, so the head cannot run by itself or "
+                    "inside an activation checkpoint. Call the model, with no checkpoint around the head."
+                )
+            if self._pass is None:  # the head was called by itself or by a checkpoint, with no maps
+                return None
+            module.learning = not self.measuring and module in new_modules(self.added, head)
+        move_to_host(module, host)
+        inputs = head_arguments(module, host, call, self._maps)
+        if self._is_exact() or (head.detached and not self.measuring):
+            inputs = inputs.map(Tensor.detach)
+        apart = outside_checkpoints() if isinstance(module, Capacity) else contextlib.nullcontext()
+        with finite_statistics(module), apart, contextlib.suppress(_Enough):
+            return module(*inputs.args, **inputs.kwargs)
+
+    def _is_exact(self) -> bool:
+        return is_exact(self.heads.values()) and not self.measuring
 
     def _running(self, what: str) -> RunningPass | None:
         if self._pass is None:
@@ -256,13 +280,17 @@ class ModelHooks:
     def _see_scores(self, name: str, module: nn.Module, args: Any, scores: Tensor) -> None:
         if running := self._running(f"Head {name!r}"):
             running.see_scores(name, scores)
-            self._count(running.captured, last_of_added=name in self.added)
+            self._count(running.captured, last_of_added=self.heads[name].origin != "model")
 
-    def _see_head(self, name: str, module: nn.Module, args: Any, returned: Any) -> None:
+    def _see_head(self, name: str, module: nn.Module, args: Any, returned: Any) -> Any:
+        head = self.heads[name]
+        if isinstance(corrections := name in self.added and self.added[name], Corrections):
+            returned = corrections.applied(head, returned, self._corrections.pop(name))
         if running := self._running(f"Head {name!r}"):
             running.see_output(name, returned)
-            if not self.heads[name].layout.scores:
+            if not head.score_layer:
                 self._count(running.captured)
+        return returned
 
     def _see_level(self, name: str, key: str, module: nn.Module, args: Any, scores: Tensor) -> None:
         if running := self._running(f"An auxiliary layer of head {name!r}"):

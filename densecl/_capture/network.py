@@ -14,6 +14,7 @@ from densecl._capture.captured_pass import CapturedPass
 from densecl._capture.model_hooks import ModelHooks
 from densecl._common.errors import DenseCLError, unknown
 from densecl._common.inputs import Inputs
+from densecl._heads.corrections import new_parameters
 from densecl._heads.declaring import find_module
 from densecl._heads.info import HeadInfo, WeightChange
 from densecl._heads.kinds.base import VOID
@@ -27,6 +28,8 @@ from densecl._plugins.registry import registry
 
 ATTEMPTS = 3  # at a survey. One may fail through no fault of the model's, on a wrong input.
 
+BITS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
+
 
 class Network:
     """The model, its heads and its parameters, as regularizers see them in `self.network`.
@@ -38,6 +41,7 @@ class Network:
         layers: The layers whose outputs are recorded as features.
         steps: The number of the training step, counted over all tasks and saved with them.
         seed: Of densecl's own random draws, which leave the global generators alone. It is saved too.
+        checksum: Of the protected weights, as they were when the last task ended.
         listener: Gives the function to tell of new heads' places, and of parameters' new names.
     """
 
@@ -49,6 +53,7 @@ class Network:
         self.added: nn.ModuleDict = root["added"]
         self.heads, self.named = heads, named
         self.steps, self.seed = 0, torch.initial_seed() % 2**31
+        self.checksum: int | None = None
         self._attempts, self._guessed = ATTEMPTS, False
         self._asleep: set[str] = set()
         self._start(tuple(dict.fromkeys(layers)), None, None)
@@ -253,13 +258,26 @@ class Network:
     def shared_parameters(self) -> dict[str, nn.Parameter]:
         """The parameters outside every head."""
         whole = [name for name, head in self.heads.items() if head.found and not head.path]
-        return self._parameters_outside(self.heads.keys() - whole)
+        outside = self._parameters_outside(self.heads.keys() - whole)
+        return {name: each for name, each in outside.items() if not name.startswith("added.")}
+
+    def new_parameters(self) -> set[nn.Parameter]:
+        """Those of the modules that have been added for tasks that have not ended."""
+        return new_parameters(self.added, self.heads)
 
     def protected_parameters(self, ending: str | None = None) -> dict[str, nn.Parameter]:
         """The shared parameters and those of old heads, once the task of head `ending` is over."""
         new = [name for name, head in self.heads.items() if not head.consolidated and name != ending]
         # A head that is the whole model holds the shared layers too.
         return self._parameters_outside(name for name in new if self.module(name) is not self.model)
+
+    def protected_checksum(self) -> int | None:
+        """The sum of the protected weights' bits. Unlike a version counter, it sees edits through `.data`."""
+        if self.sharded:
+            return None
+        weights = [each.detach() for each in self.protected_parameters().values() if each.itemsize in BITS]
+        sums = [each.view(BITS[each.itemsize]).sum().to(self.device) for each in weights]
+        return int(torch.stack(sums).sum()) if sums else None
 
     def _parameters_outside(self, heads: Iterable[str]) -> dict[str, nn.Parameter]:
         inside = {parameter for head in heads for parameter in self.module(head).parameters()}

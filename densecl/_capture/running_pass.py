@@ -58,7 +58,7 @@ class RunningPass:
             raise DenseCLError(f"Head {name!r} returned {type(output).__name__}, not a tensor.")
         step = self.tape.mark(output, OUTPUT, name)
         self._calls[name].append(step)
-        if not head.layout.scores:
+        if not head.score_layer:
             self._keep_early(name, output if head.rules.continuous else logits_of(step, output), step)
 
     def _keep_early(self, name: str, scores: Tensor, mark: Step) -> None:

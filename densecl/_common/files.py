@@ -35,7 +35,7 @@ def write_tensors(
         tensor = plain(tensor).detach().cpu().contiguous()
         storage = tensor.untyped_storage()
         # safetensors refuses tied weights and parts of a larger tensor.
-        copies[name] = tensor.clone() if storage.data_ptr() in seen else tensor
+        copies[name] = tensor.clone() if storage.data_ptr() in seen or storage.nbytes() > tensor.nbytes else tensor
         seen.add(storage.data_ptr())
     if checksum:
         metadata = (metadata or {}) | {CHECKSUM: _checksum(copies)}

@@ -18,7 +18,7 @@ def local(tensor: Any) -> Tensor:
 
 
 def whole(tensor: Any) -> Tensor:
-    """All of it. Every rank must call this."""
+    """All of a tensor that may be sharded. Every rank must call this."""
     result: Tensor = tensor.detach().full_tensor() if is_sharded(tensor) else tensor
     return result
 
@@ -33,6 +33,7 @@ def from_local(part: Tensor, like: Any) -> Tensor:
 
 
 def from_whole(tensor: Tensor, like: Any) -> Tensor:
+    """A whole tensor, sharded as `like` is."""
     if is_sharded(tensor) or not is_sharded(like):
         return tensor
     from torch.distributed.tensor import distribute_tensor

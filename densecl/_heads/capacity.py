@@ -1,7 +1,6 @@
 """Modules that a new head has for itself, so that the shared layers need not change for it."""
 
 import dataclasses
-import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -46,14 +45,15 @@ class Capacity(Extension, nn.Module):
         head: The plain head.
         layout: How the whole module is built. `add_score_layers` keeps it current.
         shape: The keyword arguments that build it again, as JSON can hold them. A checkpoint keeps these.
-        features: The feature maps that `forward` gets in `maps`, by their keys in `features.channels`.
+        features: The feature maps that it reads. In `forward`, `features.read(maps)` gives them.
         learning: Whether its task is being trained. It is False after `consolidate`, and while that measures it.
-        automatic: Whether `add_head` tries it when no capacity is named.
+        automatic: Whether `add_head` and `add_classes` try it when no capacity is named.
+        weak: Whether it is too little to learn a task by itself. It is tried last, and the shared layers train too.
     """
 
     role = "capacity"
     features: Features | None = None
-    learning = False
+    learning = weak = False
 
     @classmethod
     def plan(cls, site: Site) -> dict[str, Any] | None:
@@ -64,8 +64,9 @@ class Capacity(Extension, nn.Module):
         super().__init__()
         self.head, self.shape = site.head, shape
         inside: Any = moved(site.layout, "head", "")
-        start = functools.partial(_initialise, site.layout.initialise)
-        self.layout: HeadLayout = dataclasses.replace(inside, scores=None, initialise=start)
+        self.layout: HeadLayout = dataclasses.replace(
+            inside, scores=None, initialise=_Initialiser(site.layout.initialise)
+        )
 
     def add_score_layers(self, *paths: str) -> None:
         """Declare own layers that have a row for each output channel, so that `add_classes` grows them too."""
@@ -74,13 +75,17 @@ class Capacity(Extension, nn.Module):
     def initialise(self) -> None:
         """Change torch's default starting weights. It is called for a new head, and for the new rows of a grown one."""
 
-    def parameter_groups(self) -> list[tuple[list[nn.Parameter], float]]:
-        """Its parameters, each group with the multiple of the shared layers' learning rate that suits it."""
+    def parameter_groups(self, adaptive: bool) -> list[tuple[list[nn.Parameter], float]]:
+        """Its parameters, each group with a factor for its steps. `adaptive` is True under Adam and its kin."""
         return [(list(self.parameters()), 1.0)]
 
 
-@torch.no_grad()
-def _initialise(of_head: Callable[[nn.Module], None] | None, capacity: Any) -> None:
-    if of_head:
-        of_head(capacity.head)
-    capacity.initialise()
+@dataclasses.dataclass(frozen=True)
+class _Initialiser:
+    of_head: Callable[[nn.Module], None] | None
+
+    @torch.no_grad()
+    def __call__(self, capacity: Any) -> None:
+        if self.of_head:
+            self.of_head(capacity.head)
+        capacity.initialise()

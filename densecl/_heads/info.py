@@ -1,6 +1,7 @@
 """What a head is: as the user declares it, as it is built, and as the learner tracks it."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -94,18 +95,43 @@ class HeadLayout:
 
 @dataclass(frozen=True)
 class Features:
-    """Where added capacity finds the encoder's (N, C, H, W) feature maps.
+    """Where added capacity finds the encoder's feature maps.
 
     Attributes:
         channels: The channels of each map to read, from coarse to fine, by the path of the module that returns it.
         context: How often the coarsest map must be halved to reach a stride of 32, where a pixel sees the scene.
         neck: For a model that cannot be traced: a module whose one argument lists the image and then the maps, and
             whose output is the head's one argument. `channels` is then keyed by position in that list.
+        axes: The number of spatial dimensions.
+        last: The paths of the modules that return their channels last.
+        grids: For each module that returns tokens, the path of one that returns an (N, C, ...) map on the same grid.
+        output: Set if the head's output must keep its shape. It says where that has its channels, or that it is tokens.
     """
 
     channels: dict[str, int] | dict[int, int]
     context: int = 0
     neck: str | None = None
+    axes: int = 2
+    last: Sequence[str] = ()
+    grids: dict[str, str] = field(default_factory=dict)
+    output: Literal["first", "last", "tokens"] | None = None
+
+    @property
+    def paths(self) -> set[str]:
+        """Of the modules whose outputs are needed."""
+        return set() if self.neck is not None else {*map(str, self.channels), *self.grids.values()}
+
+    def read(self, maps: Any) -> list[Tensor]:
+        """From a capacity's `maps`, each one in `channels` as (N, C, ...)."""
+        found = []
+        for key in self.channels:
+            values = maps[key]
+            if key in self.grids:  # any class or register tokens come first
+                grid = maps[self.grids[key]]
+                sizes = [grid.shape[2 + axis] for axis in range(self.axes)]
+                values = values[:, values.shape[1] - math.prod(sizes) :].unflatten(1, sizes)
+            found.append(values.movedim(-1, 1) if key in self.grids or key in self.last else values)
+        return found
 
 
 @dataclass(frozen=True)
@@ -135,6 +161,10 @@ class HeadInfo:
         origin: "model" for a head given to `wrap`; else how `add_head` made it.
         like: The head that an added head was modelled on.
         capacity: The name of an added head's `Capacity`, if it has one.
+        corrected: Whether a capacity adds to the scores of classes that it has grown by.
+        exact: Whether only what is new trains, until its task ends.
+        detached: Whether its gradient stops short of the shared layers, until its task ends.
+        measured: Whether `consolidate` has had batches for each of its tasks.
         consolidated: Whether a task of this head has ended, so that it is protected.
         pending: Whether it was wrapped, added or grown since its last task ended.
         grown: Whether it has ever grown.
@@ -165,6 +195,10 @@ class HeadInfo:
     origin: Literal["model", "new", "copy", "module"] = "model"
     like: str | None = None
     capacity: str | None = None
+    corrected: bool = False
+    exact: bool = False
+    detached: bool = False
+    measured: bool = True
     consolidated: bool = False
     pending: bool = True
     grown: bool = False
@@ -210,6 +244,11 @@ class HeadInfo:
         return self.grown_from is not None and self.background is not None
 
     @property
+    def score_layer(self) -> str | None:
+        """The submodule whose output only upsampling and an activation follow, if there is one."""
+        return None if self.corrected else self.layout.scores
+
+    @property
     def may_hide_logits(self) -> bool:
         """Whether its module has to be watched from its start, for a softmax or a sigmoid."""
         return self.layout.activation != "none" and not self.layout.scores and not self.rules.continuous
@@ -241,3 +280,14 @@ class HeadInfo:
                 'State kind="multilabel" for binary masks or kind="regression" for depth, '
                 "in densecl.Head(...) or add_head(...)."
             )
+
+
+def is_exact(heads: Iterable[HeadInfo]) -> bool:
+    """Whether only what is new may train."""
+    return any(head.exact for head in heads)
+
+
+def only_detached_heads_learn(heads: Iterable[HeadInfo]) -> bool:
+    """Whether no task that is being learned moves the shared layers."""
+    pending = [head for head in heads if head.pending]
+    return is_exact(pending) or (bool(pending) and all(head.detached for head in pending))

@@ -17,8 +17,8 @@ from densecl._common.errors import DenseCLError
 from densecl._compat import has_gradient_hooks, version, writes_grad
 from densecl._distributed.ranks import is_distributed
 from densecl._distributed.shards import from_local, is_sharded, local, over_shards
-from densecl._importance.pulls import Pull
-from densecl._kernels import Backend, Recycler, Term, backend, is_dense, portable
+from densecl._importance.pulls import Pull, Spring
+from densecl._kernels import Backend, QuadraticKernel, Recycler, Term, backend, is_dense, portable
 
 
 class _Group:
@@ -64,6 +64,29 @@ def _laid_out(grad: Tensor | None, layout: tuple[tuple[int, ...], torch.dtype]) 
     return found == strides or all(size == 1 or a == b for size, a, b in zip(grad.shape, found, strides, strict=True))
 
 
+class _DiagonalPull(Pull):
+    def __init__(self, groups: list[tuple[list[Term], QuadraticKernel]]) -> None:
+        self._groups, self.terms = groups, [term for members, _ in groups for term in members]
+        super().__init__([term.weight for term in self.terms])
+
+    def springs(self, stiffness: float) -> list[Spring]:
+        pairs = zip(self.terms, self._peaks, strict=True)
+        return [Spring(stiffness, portable.importance_of(term), term.anchor, peak) for term, peak in pairs]
+
+    def add_to(self, gradients: dict[int, Tensor], factor: float) -> None:
+        for members, kernel in self._groups:
+            terms = [term for term in members if id(term.weight) in gradients]
+            outputs = [gradients[id(term.weight)] for term in terms]
+            if [each.dtype for each in outputs] != [term.weight.dtype for term in members]:
+                kernel = portable.Quadratic([term._replace(weight=local(term.weight)) for term in terms])
+            kernel.gradient(outputs, [True] * len(outputs), torch.tensor(factor, dtype=members[0].anchor.dtype))
+
+    @functools.cached_property
+    def _peaks(self) -> list[float]:
+        importances = (term.importance for term in self.terms)
+        return [1.0 if each is None or not each.numel() else float(each.max()) for each in importances]
+
+
 class Plan:
     """The kernels for one quadratic, valid for as long as its parameters stay where they are."""
 
@@ -80,7 +103,7 @@ class Plan:
                 grouped.setdefault((implementation, part.device, split), []).append(term)
         self.groups = [_Group(members, implementation) for (implementation, *_), members in grouped.items()]
         self.parameters = [weight for group in self.groups for weight in group.parameters]
-        self.pull = Pull(
+        self.pull = _DiagonalPull(
             [(members, group.kernel) for members, group in zip(grouped.values(), self.groups, strict=True)]
         )
         self._device = terms[0].weight.device
@@ -123,14 +146,11 @@ class _Penalty(torch.autograd.Function):
         if ctx.version != sum(map(version, plan.parameters)):
             raise DenseCLError("The weights changed between penalty() and backward(). Call penalty() again.")
         slope = scale * (2 * ctx.strength)
-        into_grad = writes_grad()
-        if into_grad:
-            # Twice, to come after DDP's own callback, which writes the averaged gradients.
-            queue_callback(functools.partial(queue_callback, plan.pull.begin(scale.detach(), ctx.strength)))
+        plan.pull.note_backward(scale, ctx.strength)
         if torch.is_grad_enabled():  # create_graph=True
             terms = plan.pull.terms
             return None, None, *(slope * portable.importance_of(t) * (t.weight - t.anchor) for t in terms)
-        if into_grad and not is_distributed() and not any(map(has_gradient_hooks, plan.parameters)):
+        if writes_grad() and not is_distributed() and not any(map(has_gradient_hooks, plan.parameters)):
             queue_callback(functools.partial(_accumulate, plan, slope))
             return (None,) * (2 + len(plan.parameters))
         return (

@@ -89,11 +89,37 @@ class ImageGradients(contextlib.ExitStack):
         self._totals |= {name: zeros_like(self._parameters[name]) for name in reached - self._totals.keys()}
         return {name: add_up(self._totals[name]).div_(self._images) for name in self._parameters if name in reached}
 
+    @property
+    def images(self) -> int:
+        return self._images
+
     def spread(self) -> float:
         mean, square = self._moments / self._images
         return float(spread((square - mean**2).clamp_min(0), mean))
 
+    def summed(self, objective: Objective, images: Inputs, numbers: range, draw: int) -> dict[str, Tensor]:
+        """The sum of the images' gradients, from one pass. Another `draw` gives the objective other random numbers."""
+
+        def total(logits: Tensor, target: None) -> Tensor:
+            values = []
+            for number, own in zip(numbers, logits.split(1), strict=True):
+                self._draws.reseed(self._seed + number + draw * 2**19)
+                values.append(objective(own, None))
+            return torch.stack(values).sum()
+
+        return self._gradient(total, images, None, slice(None))  # type: ignore[arg-type]
+
     def _one(self, objective: Objective, power: int, image: Inputs, targets: Tensor | None, rows: slice) -> None:
+        found = self._gradient(objective, image, targets, rows)
+        for name in found.keys() - self._totals.keys():
+            self._totals[name] = zeros_like(self._parameters[name])
+        totals, slopes = [self._totals[name] for name in found], list(found.values())
+        if found and power == 2:
+            torch.foreach.addcmul_(totals, slopes, slopes)
+        elif found:
+            torch.foreach.add_(totals, torch.foreach.abs(slopes))
+
+    def _gradient(self, objective: Objective, image: Inputs, targets: Tensor | None, rows: slice) -> dict[str, Tensor]:
         with attributes_kept(self._modules):  # a cache would tie this image to the last one's graph
             logits = widened(self._run(image.map(Tensor.clone)).logits(self._head.name))
         if targets is not None and rows.start == 0:
@@ -110,15 +136,9 @@ class ImageGradients(contextlib.ExitStack):
             self._network, self._head, self._parameters.keys() - found.keys()
         )
         found = self._unreached.gradients(image, lambda scores: objective(scores, _rows(targets, rows))) | found
-        for name in found.keys() - self._totals.keys():
-            self._totals[name] = zeros_like(self._parameters[name])
-            self._weights_in_use += self._totals[name].numel()
-        totals, slopes = [self._totals[name] for name in found], list(found.values())
-        if found and power == 2:
-            torch.foreach.addcmul_(totals, slopes, slopes)
-        elif found:
-            torch.foreach.add_(totals, torch.foreach.abs(slopes))
+        self._weights_in_use = sum(each.numel() for each in found.values())
         self._count(logits)
+        return found
 
     def _run(self, image: Inputs) -> CapturedPass:
         """On a CPU, channels-last saves time for each pixel and costs time for each weight in use."""

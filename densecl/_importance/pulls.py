@@ -1,19 +1,21 @@
 """Telling how much of `.grad` the quadratic penalties account for, when an optimizer is about to step."""
 
+import abc
 import collections
-import functools
 import weakref
-from collections.abc import Callable
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import queue_callback
 from torch.optim import Optimizer
 
 from densecl._common.optimizers import alive, parameter_ids
+from densecl._compat import writes_grad
 from densecl._distributed.shards import local
 from densecl._importance.state import Named
-from densecl._kernels import QuadraticKernel, Term, portable
 
 SAMPLE = 64
 _pulls: weakref.WeakKeyDictionary[Pull, None] = weakref.WeakKeyDictionary()
@@ -30,30 +32,58 @@ class _Backward:
     after: Tensor | None = None
 
 
-class Pull:
-    """How strongly one quadratic is present in its parameters' `.grad`.
+class Spring(NamedTuple):
+    """One weight penalty's part of one parameter's gradient: stiffness · importance · (weight − anchor).
 
-    Between `backward` and the step, gradients are accumulated, unscaled, clipped or dropped, all out of sight.
-    Each of those multiplies them by one number, which a small sample of `.grad` gives away.
+    Attributes:
+        stiffness: Twice the penalty's strength, times any loss scaling, accumulation and clipping since.
+        importance, anchor: This rank's part of them or, with a `basis`, the whole of them.
+        peak: The largest importance.
+        basis: If the importance holds in a rotated basis, an object whose `turn` and `back` lead into it and out.
     """
 
-    def __init__(self, groups: list[tuple[list[Term], QuadraticKernel]]) -> None:
-        self._groups = groups
-        self.terms = terms = [term for members, _ in groups for term in members]
+    stiffness: float
+    importance: Tensor
+    anchor: Tensor
+    peak: float
+    basis: Any = None
+
+
+class Pull(abc.ABC):
+    """How strongly one quadratic penalty on `weights` is present in their `.grad`.
+
+    A penalty with an autograd function of its own keeps one, so that the step limit and `task_gradient` know of it.
+    Between `backward` and the step, gradients are accumulated, unscaled, clipped or dropped, all out of sight. Each of
+    those multiplies them by one number, which a small sample of `.grad` gives away.
+    """
+
+    def __init__(self, weights: Sequence[Tensor]) -> None:
+        self.weights = weights
         self._passes: collections.deque[_Backward] = collections.deque(maxlen=1024)
         self._at_step: Tensor | None = None
         self._served: set[int] = set()
-        if terms:
-            self._witness = max((term.weight for term in terms), key=torch.numel)
+        if weights:
+            self._witness = max(weights, key=torch.numel)
             spaced = torch.arange(SAMPLE, device=self._witness.device) * (local(self._witness).numel() - 1)
-            self._places = spaced // (SAMPLE - 1)
+            shape = local(self._witness).shape
+            self._places = torch.unravel_index(spaced // (SAMPLE - 1), shape) if shape.numel() else ()
 
-    def begin(self, scale: Tensor, strength: float) -> Callable[[], None]:
-        """Note a backward pass. Gives the function to call once it is over."""
+    @abc.abstractmethod
+    def springs(self, stiffness: float) -> list[Spring]:
+        """One for each of its `weights`."""
+
+    @abc.abstractmethod
+    def add_to(self, gradients: dict[int, Tensor], factor: float) -> None:
+        """Add factor · importance · (weight − anchor) to this rank's part of tensors, given by the weight's id."""
+
+    def note_backward(self, scale: Tensor, strength: float) -> None:
+        """Call it in the backward pass of scale · strength · Σ importance · (weight − anchor)²."""
+        if not writes_grad():
+            return
         if self._served:
             self._passes.clear()
             self._served.clear()
-        backward = _Backward(scale * strength, strength, self._sample())
+        backward = _Backward(scale.detach() * strength, strength, self._sample())
         if self._passes and self._passes[-1].after is None:  # penalty() was called twice for this pass
             backward.scale = backward.scale + self._passes.pop().scale
         self._passes.append(backward)
@@ -61,13 +91,14 @@ class Pull:
         for optimizer in alive(_in_step):  # a step that raised leaves its entry
             if self in _in_step.get(optimizer, ()):
                 end_step(optimizer)
-        return lambda: setattr(backward, "after", self._sample())
+        # Twice, to come after DDP's own callback, which writes the averaged gradients.
+        queue_callback(lambda: queue_callback(lambda: setattr(backward, "after", self._sample())))
 
     def _sample(self) -> Tensor | None:
         grad = self._witness.grad
-        return None if grad is None else local(grad).detach().to_dense().take(self._places)
+        return None if grad is None else local(grad).detach().to_dense()[self._places].flatten().clone()
 
-    def take(self, optimizer: Optimizer) -> bool:
+    def _take(self, optimizer: Optimizer) -> bool:
         """Whether `optimizer` is about to use gradients that this penalty is part of."""
         if id(optimizer) in self._served or not self._passes:
             return False
@@ -85,21 +116,6 @@ class Pull:
             total += 2 * float(backward.scale)
             total = 2 * backward.strength * loss_scale if factor is None else factor and total * factor
         return total
-
-    def take_out_of(self, gradients: dict[int, Tensor]) -> None:
-        """Subtract this penalty's part from copies of `.grad`, given by the parameter's id."""
-        factor = torch.tensor(-self.stiffness(1.0), dtype=torch.float64)
-        for members, kernel in self._groups:
-            terms = [term for term in members if id(term.weight) in gradients]
-            outputs = [gradients[id(term.weight)] for term in terms]
-            if [each.dtype for each in outputs] != [term.weight.dtype for term in members]:
-                kernel = portable.Quadratic([term._replace(weight=local(term.weight)) for term in terms])
-            kernel.gradient(outputs, [True] * len(outputs), factor.to(members[0].anchor.dtype))
-
-    @functools.cached_property
-    def peaks(self) -> list[float]:
-        importances = (term.importance for term in self.terms)
-        return [1.0 if each is None or not each.numel() else float(each.max()) for each in importances]
 
 
 def _ratio(later: Tensor | None, earlier: Tensor | None) -> float | None:
@@ -119,8 +135,8 @@ def pulls_in_step(optimizer: Optimizer) -> list[Pull]:
     """The penalties in the gradients that `optimizer` is about to use. The first call in a step samples `.grad`."""
     if optimizer not in _in_step:
         owned = parameter_ids(optimizer)
-        concerned = (pull for pull in alive(_pulls) if any(id(term.weight) in owned for term in pull.terms))
-        if not (taken := [pull for pull in concerned if pull.take(optimizer)]):
+        concerned = (pull for pull in alive(_pulls) if any(id(each) in owned for each in pull.weights))
+        if not (taken := [pull for pull in concerned if pull._take(optimizer)]):
             return []
         _in_step[optimizer] = taken
     return _in_step[optimizer]
@@ -149,5 +165,5 @@ def task_gradient(parameters: Named, optimizer: Optimizer, out: Named | None = N
     copies = {name: out[name] if out else torch.empty_like(parameters[name]) for name in found}
     torch.foreach.copy_(list(map(local, copies.values())), [local(each).to_dense() for each in found.values()])
     for pull in pulls:
-        pull.take_out_of({id(parameters[name]): local(each) for name, each in copies.items()})
+        pull.add_to({id(parameters[name]): local(each) for name, each in copies.items()}, -pull.stiffness(1.0))
     return copies

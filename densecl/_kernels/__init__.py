@@ -5,7 +5,6 @@ cache-sized blocks. The first two are imported on first use, since each takes lo
 """
 
 import importlib
-import importlib.util
 from collections.abc import Sequence
 from functools import cache
 from typing import cast
@@ -39,4 +38,8 @@ def _load(name: str) -> Backend:
 
 @cache
 def _has_triton() -> bool:
-    return importlib.util.find_spec("triton") is not None and torch.cuda.get_device_capability() >= (8, 0)
+    try:
+        importlib.import_module("triton").runtime.driver.active.get_current_target()
+    except Exception:  # it is not installed, or has no C compiler to build its launcher with
+        return False
+    return torch.cuda.get_device_capability() >= (8, 0)

@@ -11,7 +11,7 @@ from densecl._common.tensors import sum_dtype
 
 from .contract import Term
 
-BLOCK = 4096
+BLOCK = 2048
 WARPS = 8
 LOGITS_A_PROGRAM = 4096
 DTYPES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2, torch.float64: 3}
@@ -91,21 +91,52 @@ def _quadratic_block(
     GRADIENT: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    index = (tl.program_id(0) - tl.load(row + 5)) * BLOCK + tl.arange(0, BLOCK)
-    size = tl.load(row + 3)
-    inside = index < size
-    weight = tl.load(tl.load(row).to(tl.pointer_type(WEIGHT)) + index, inside, other=0.0).to(STATE)
-    offset = weight - tl.load(tl.load(row + 2).to(tl.pointer_type(STATE)) + index, inside, other=0.0)
-    address = tl.load(row + 1)
-    # Each mask is one comparison: Triton's interpreter turns a block of booleans & a single one into integers.
-    weighted = index < tl.where(address != 0, size, 0)
-    pull = offset * tl.load(address.to(tl.pointer_type(STATE)) + index, weighted, other=1.0)
+    start, addresses = (tl.program_id(0) - tl.load(row + 5)) * BLOCK, tl.load(row) | tl.load(row + 1) | tl.load(row + 2)
     if GRADIENT:
-        output = tl.load(results + 2 * term).to(tl.pointer_type(WEIGHT)) + index
-        before = tl.load(output, index < size * tl.load(results + 2 * term + 1), other=0.0).to(STATE)
-        tl.store(output, (before + pull * tl.load(scale).to(STATE)).to(WEIGHT), inside)
+        addresses |= tl.load(results + 2 * term)
+    if (addresses % 16 == 0) & (start + BLOCK <= tl.load(row + 3)):
+        _quadratic_part(row, term, results, scale, start, WEIGHT, STATE, GRADIENT, BLOCK, True)
+    else:
+        _quadratic_part(row, term, results, scale, start, WEIGHT, STATE, GRADIENT, BLOCK, False)
+
+
+@triton.jit
+def _quadratic_part(
+    row: tl.tensor,
+    term: tl.tensor,
+    results: tl.tensor,
+    scale: tl.tensor,
+    start: tl.tensor,
+    WEIGHT: tl.constexpr,
+    STATE: tl.constexpr,
+    GRADIENT: tl.constexpr,
+    BLOCK: tl.constexpr,
+    WHOLE: tl.constexpr,
+) -> None:
+    """A WHOLE block is aligned and needs no mask, so it is read 16 bytes at a time."""
+    index = tl.arange(0, BLOCK)
+    inside = index < (BLOCK if WHOLE else tl.load(row + 3) - start)
+    weight = tl.load(_pointer(row, start, WEIGHT, WHOLE) + index, inside, other=0.0).to(STATE)
+    offset = weight - tl.load(_pointer(row + 2, start, STATE, WHOLE) + index, inside, other=0.0)
+    pull = offset
+    if tl.load(row + 1) != 0:
+        pull = offset * tl.load(_pointer(row + 1, start, STATE, WHOLE) + index, inside, other=0.0)
+    if GRADIENT:
+        output = _pointer(results + 2 * term, start, WEIGHT, WHOLE) + index
+        pull = pull * tl.load(scale).to(STATE)
+        if tl.load(results + 2 * term + 1) != 0:
+            pull += tl.load(output, inside, other=0.0).to(STATE)
+        tl.store(output, pull.to(WEIGHT), inside)
     else:
         tl.store(results + tl.program_id(0), tl.sum(pull * offset).to(results.dtype.element_ty))
+
+
+@triton.jit
+def _pointer(address: tl.tensor, start: tl.tensor, TYPE: tl.constexpr, ALIGNED: tl.constexpr) -> tl.tensor:
+    pointer = tl.load(address).to(tl.pointer_type(TYPE)) + start
+    if ALIGNED:
+        pointer = tl.multiple_of(pointer, 16)
+    return pointer
 
 
 def softmax_divergence(

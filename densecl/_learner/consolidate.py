@@ -30,8 +30,8 @@ def end_task(
 ) -> Teacher | None:
     """Tell every regularizer, mark the head as consolidated, and give the new teacher if one is needed."""
     readers = [each for each, regularizer in regularizers.items() if regularizer.needs_batches]
-    if batches is None and readers:
-        raise DenseCLError(f"{readers[0]!r} needs the old task's data. Call cl.consolidate(loader).")
+    if batches is None and (named := [each for each in readers if not regularizers.by_default]):
+        raise DenseCLError(f"{named[0]!r} needs the old task's data. Call cl.consolidate(loader).")
     _check_trained(network, network.head(name))
     teaches = any(each.needs_teacher for each in regularizers.values())
     if old_model is not None:
@@ -46,11 +46,12 @@ def end_task(
         ended = dataclasses.replace(
             head, consolidated=True, pending=False, grown_from=None, fully_labelled=False, held={}
         )
+        ended = dataclasses.replace(ended, exact=False, detached=False, measured=head.measured and data is not None)
         heads = network.heads | {name: ended}
         old = {each: info for each, info in heads.items() if info.consolidated}
         teacher = Teacher(plain, old, old_model) if teaches else None
     network.heads.update(heads)
-    network.seed = seed + 1
+    network.seed, network.checksum = seed + 1, network.protected_checksum()
     return teacher
 
 

@@ -11,21 +11,23 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from densecl._capture.network import Network
-from densecl._common.errors import DenseCLError, check_number
+from densecl._common.errors import DenseCLError
 from densecl._common.files import Location, read_tensors
 from densecl._common.inputs import Inputs
 from densecl._distributed.shards import from_whole
 from densecl._heads.capacity import Capacity
-from densecl._heads.info import HeadInfo
+from densecl._heads.info import HeadInfo, is_exact
 from densecl._heads.losses import Criterion
 from densecl._heads.surgery import Replacements
 from densecl._importance.batches import Batches, Unpack
 from densecl._importance.state import below
 from densecl._isolation.hooks import eager
 from densecl._learner.consolidate import end_task
-from densecl._learner.editing.add_classes import add_classes, follow_rows
-from densecl._learner.editing.add_head import CapacityRequest, add_head, check_tail
+from densecl._learner.editing.add_classes import follow_rows, grow
+from densecl._learner.editing.add_head import add_checked_head
 from densecl._learner.editing.add_input import add_input
+from densecl._learner.editing.capacity import CapacityRequest
+from densecl._learner.editing.keep import keep, old_weights
 from densecl._learner.editing.undo import undone_on_failure
 from densecl._learner.regularizers import Regularizers, with_a_teacher
 from densecl._learner.reports.report import Report, make_report
@@ -56,7 +58,7 @@ class Learner(nn.Module):
 
     Attributes:
         model: Your model. If you gave `wrap` a compiled or distributed one, this is the module inside.
-        added: The modules of the heads that `add_head` made, by name.
+        added: What is no part of the model, by its head's name: added heads, and the capacity of new classes.
         regularizers: By name. A weight penalty's `importance` is keyed like `cl.named_parameters()`.
         terms: Each part of the last penalty by name, detached.
     """
@@ -190,7 +192,8 @@ class Learner(nn.Module):
         """End a task, and protect it from now on. If this fails, nothing has changed.
 
         Args:
-            batches: The task's data: tensors, (input, target, ...) tuples, or dicts whose keys are the model's argument
+            batches: The task's data. The default regularizers do without it, but protect better with it. It may be
+                tensors, (input, target, ...) tuples, or dicts whose keys are the model's argument
                 names or usual ones such as "image" and "mask". They are moved to the model's device and float type.
             head: The task's head. It is needed when several have been wrapped, added or grown since their last task.
             unpack: Turns any other batch into (input, target). A tuple or dict input is spread over the arguments.
@@ -219,6 +222,7 @@ class Learner(nn.Module):
         module: nn.Module | None = None,
         capacity: str | type[Capacity] | None = None,
         branch: bool = True,
+        exact: bool | None = None,
         ignore_index: int | EllipsisType | None = ...,
         background: int | EllipsisType | None = ...,
     ) -> None:
@@ -236,6 +240,9 @@ class Learner(nn.Module):
             capacity: The name or class of a `Capacity`: layers of the head's own, which do most of its learning. Left
                 out, the head gets an automatic one if that suits the model and there are regularizers.
             branch: False leaves the automatic capacity out.
+            exact: True trains only the new head until its `consolidate`: the old heads' scores stay bit for bit, and no
+                teacher or penalty runs. False lets it train the shared layers. Left out, it does so only if it has no
+                capacity, and your own loss on an old head still trains them.
             ignore_index: As for `Head`. Left out, it is 255.
             background: As for `Head`. Left out, there is none.
 
@@ -249,13 +256,11 @@ class Learner(nn.Module):
         """
         self._between_steps()
         network, settings = self._network, _given(ignore_index=ignore_index, background=background)
-        request = CapacityRequest(capacity) if capacity or (branch and self.regularizers) else None
+        request = CapacityRequest(capacity) if capacity or (branch and (self.regularizers or exact)) else None
+        settings |= {"exact": exact or is_exact(network.heads.values()), "kind": kind, "like": like, "copy": copy}
+        settings |= {"module": module, "detach": exact is None and bool(self.regularizers) and self._has_old_heads()}
         network.survey()
-        with undone_on_failure(network):
-            add_head(
-                network, name, channels, kind=kind, like=like, copy=copy, module=module, capacity=request, **settings
-            )
-            check_tail(network, name)
+        add_checked_head(network, name, channels, request, settings)
         self._changed(name, {})
 
     def add_classes(
@@ -264,6 +269,8 @@ class Learner(nn.Module):
         count: int,
         *,
         labels: Sequence[str] | None = None,
+        capacity: str | type[Capacity] | None = None,
+        exact: bool | None = None,
         background: int | EllipsisType | None = ...,
         ignore_index: int | EllipsisType | None = ...,
     ) -> None:
@@ -275,6 +282,10 @@ class Learner(nn.Module):
             head: Its name.
             count: The number of new classes.
             labels: Their names, for the model's `config`.
+            capacity: The name or class of a `Capacity`, whose output is added to the new classes' scores. It is kept in
+                `cl.added`, so the model alone is then no longer whole. Left out, there is one only with `exact=True`.
+            exact: True trains only what is new until the next `consolidate`: the old classes' scores stay bit for bit,
+                and no teacher or penalty runs. Left out, it is True if `capacity` is given.
             background: The class that stands for the old classes in the new masks, or None if they are labelled. Left
                 out, it is the head's.
             ignore_index: The target value that does not count from now on. Left out, it is the head's.
@@ -289,15 +300,16 @@ class Learner(nn.Module):
         """
         network = self._network
         self._between_steps()
-        old_channels, settings = (
-            network.located(head).channels,
-            _given(ignore_index=ignore_index, background=background),
-        )
+        info, settings = network.located(head), _given(ignore_index=ignore_index, background=background)
+        request, old_channels = CapacityRequest(capacity) if capacity or exact else None, info.channels
+        exact = is_exact(network.heads.values()) or exact
         with self.regularizers.all_or_nothing(), undone_on_failure(network):
-            replacements = add_classes(network, head, count, labels, settings)
+            replacements = grow(network, head, count, labels, settings, request, exact=exact)
             follow_rows(network, self.regularizers, replacements)
             info = network.heads[head]
             self.regularizers.call("head_grown", head=info, module=network.module(head), old_channels=old_channels)
+        if self._teacher and info.corrected:
+            self._teacher.compare_outputs(head)
         self._changed(head, replacements)
 
     def add_input(self, channels: int) -> None:
@@ -318,36 +330,38 @@ class Learner(nn.Module):
         self._between_steps()
         network, head = self._network, self._current or next(iter(self._network.heads))
         network.survey()
-        with undone_on_failure(network):
+        with self.regularizers.all_or_nothing(), undone_on_failure(network):
             replacements = add_input(network, head, channels)
+            follow_rows(network, self.regularizers, replacements)
         if self._teacher and (bands := network.hooks.bands):
             self._teacher.keep_bands(bands, bands.count - int(channels))
         self._changed(self._current, replacements)
 
-    def parameter_groups(self, lr: float) -> list[dict[str, Any]]:
-        """The parameters for an optimizer, with new capacity at the learning rate that suits it.
+    def keep(
+        self, share: float, loaders: Mapping[str, Iterable[Any]], *, unpack: Unpack | None = None
+    ) -> dict[float, dict[str, float]]:
+        """After training, give back as little of the new task as it takes to keep a share of the old scores.
+
+        The protected weights move back along the straight line to where they were at the last `consolidate`.
 
         Args:
-            lr: The rate for fine-tuning the shared layers.
+            share: Of each named head's score at that end of the line, from 0 to 1.
+            loaders: Labelled batches for each old head, by its name. Use images that were not trained on.
+            unpack: As for `consolidate`.
 
         Returns:
-            A dict with "params" and "lr" for each rate.
+            Each head's main score at the points that were tried, from 0 (as trained) to 1 (all the way back). The
+            weights are left at the first of them that is good enough.
 
         Raises:
-            DenseCLError: If `lr` is no number of at least 0.
+            DenseCLError: If a head is not consolidated, or no regularizer holds the old weights.
 
         Example:
-            >>> optimizer = torch.optim.AdamW(cl.parameter_groups(2e-4))
+            >>> list(cl.keep(0.99, {"main": loader}))
+            [0.0, 1.0]
         """
-        check_number("lr", lr)
-        new = [each for name, each in self.added.items() if not self._network.heads[name].consolidated]
-        groups = [group for each in new if isinstance(each, Capacity) for group in each.parameter_groups()]
-        factors = {weight: factor for weights, factor in groups for weight in weights}
-        rates = {weight: lr * factors.get(weight, 1.0) for weight in self.parameters()}
-        return [
-            {"params": [each for each in rates if rates[each] == rate], "lr": rate}
-            for rate in dict.fromkeys(rates.values())
-        ]
+        self._between_steps()
+        return keep(self._network, old_weights(self.regularizers, self._teacher), share, loaders, unpack)
 
     def attach(self, optimizer: Optimizer) -> None:
         """Run step-wise methods in an optimizer's steps, and keep it current as weights are added.
@@ -513,7 +527,12 @@ class Learner(nn.Module):
         self.regularizers.choose_strengths(self._network.heads.values())
         self._optimizers.update(replacements)
         self._guards.restart()
-        self._network.hooks.refresh()
+        self._fix_statistics()
+
+    def _fix_statistics(self) -> None:
+        hooks = self._network.hooks
+        hooks.keeps_statistics = is_exact(hooks.heads.values()) or (self._norm == "frozen" and self._has_old_heads())
+        hooks.refresh()
 
     def _follow_model(self, renamed: dict[str, str]) -> None:
         """The model's heads have been found, or some of its modules have been wrapped."""
@@ -537,8 +556,7 @@ class Learner(nn.Module):
         self.regularizers.choose_strengths(network.heads.values())
         network.hooks.keeps_inputs = teacher is not None or any(each.task_free for each in self.regularizers.values())
         network.hooks.table.outer, network.listener = weakref.ref(self), weakref.WeakMethod(self._follow_model)
-        network.hooks.keeps_statistics = self._norm == "frozen" and self._has_old_heads()
-        network.hooks.refresh()
+        self._fix_statistics()
         if teacher:
             teacher.watch(network)
         self._guards.restart()
@@ -576,6 +594,7 @@ class Learner(nn.Module):
         restored = restore(self._network, self.regularizers, state, complete=complete)
         network, progress, settings = self._network, restored.manifest.progress, restored.manifest.settings
         self._current, self._started, network.steps = progress.current, progress.started, progress.steps
+        network.checksum = progress.checksum
         network.seed = network.seed if progress.seed is None else progress.seed
         settings = {"norm": self._norm, "balance": self.balance} | settings | self._stated
         self._norm, self.balance = settings["norm"], settings["balance"]
@@ -593,7 +612,8 @@ class Learner(nn.Module):
         return state
 
     def _own_state(self) -> dict[str, Tensor]:
-        progress = Progress(self._current, self._started, self._network.steps, self._network.seed)
+        network = self._network
+        progress = Progress(self._current, self._started, network.steps, network.seed, network.checksum)
         settings = {"norm": self._norm, "balance": self.balance}
         return learner_state(self._network, self.regularizers, self._teacher, progress, settings)
 

@@ -111,6 +111,11 @@ class Regularizers(Mapping[str, Regularizer]):
                 raise PluginError(f"Plugin {name!r} must return a scalar tensor from {hook}, not {found}.")
         return results
 
+    @property
+    def by_default(self) -> bool:
+        """Whether these are the ones that densecl chooses."""
+        return self._named is None and list(self) == list(_default_choice([]).strengths)
+
     def choose_strengths(self, heads: Iterable[HeadInfo]) -> None:
         """Set the strengths that the user has left to densecl."""
         chosen = [each for each in self.values() if each._arguments.chosen]

@@ -52,8 +52,8 @@ class ProviderHooks:
         """How the head `module` is built. It stands at `path` in `model`, or is `model`."""
 
     @hookspec(firstresult=True)
-    def densecl_find_features(self, model: nn.Module, head: str) -> Features | None:
-        """The encoder's feature maps that added capacity beside the head at path `head` can read."""
+    def densecl_find_features(self, model: nn.Module, head: str, example: Inputs | None) -> Features | None:
+        """The feature maps that capacity beside the head at path `head` can read. The rest is as for a stem."""
 
     @hookspec(firstresult=True)
     def densecl_find_stem(self, model: nn.Module, example: Inputs | None) -> Stem | None:
@@ -92,10 +92,6 @@ class ProviderHooks:
     @hookspec
     def densecl_start_classes(self, head: HeadInfo, module: nn.Module, layout: HeadLayout, old_channels: int) -> None:
         """Set the first weights of new classes. It is called for each group of layers in `module` that has grown."""
-
-    @hookspec
-    def densecl_eval_layers(self, heads: list[HeadInfo], old_layers: list[nn.Module]) -> list[nn.Module] | None:
-        """Those of `old_layers` that stay in eval mode while the heads are trained, beside normalisation layers."""
 
     @hookspec
     def densecl_head_changed(self, model: nn.Module, head: HeadInfo) -> None:
@@ -150,6 +146,13 @@ class RegularizerHooks:
     @hookspec
     def head_grown(self, head: HeadInfo, module: nn.Module, old_channels: int) -> None:
         """`add_classes` gave `head` more channels."""
+
+    @hookspec
+    def parameter_grown(self, name: str, axis: int, places: Tensor) -> None:
+        """`add_classes` or `add_input` has enlarged a parameter. Along `axis`, its old rows now stand at `places`.
+
+        Only state that is not shaped like its parameter needs this.
+        """
 
 
 class Choice(NamedTuple):

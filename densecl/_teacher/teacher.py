@@ -72,6 +72,12 @@ class Teacher:
         own = self.network.hooks.bands
         self.network.hooks.bands = dataclasses.replace(student, count=own.count if own else count)
 
+    def compare_outputs(self, head: str) -> None:
+        """The student's scores for this head are now its module's output, and no longer from before its upsampling."""
+        self.network.heads[head] = dataclasses.replace(self.network.heads[head], corrected=True)
+        self.network.hooks.refresh()
+        self._shortcuts = self.responses = None
+
     def follow(self, student: Network) -> None:
         """Take each tensor to the device and type of the student's."""
         placement = [(weight.device, weight.dtype) for weight in student.parameters.values()]

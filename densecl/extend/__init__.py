@@ -7,19 +7,19 @@ from densecl._common.inputs import Inputs, resized
 from densecl._common.tensors import digest, from_json, spread, to_json, widened
 from densecl._compat import tree_map
 from densecl._distributed.ranks import add_up, gathered, place
-from densecl._distributed.shards import local
+from densecl._distributed.shards import from_whole, local, whole
 from densecl._heads.capacity import Capacity, Site
 from densecl._heads.divergence import kl_divergence
-from densecl._heads.info import Features, HeadLayout, WeightChange
+from densecl._heads.info import Features, HeadLayout, WeightChange, is_exact, only_detached_heads_learn
 from densecl._heads.kinds.base import Comparison, HeadKind
 from densecl._heads.losses import Criterion, checked_target, class_ids, class_labels, supervised_loss
 from densecl._heads.stem import Stem
 from densecl._heads.surgery import row_axis
 from densecl._importance.batches import required_target
-from densecl._importance.pulls import task_gradient
+from densecl._importance.pulls import Pull, Spring, task_gradient
 from densecl._importance.quadratic import Quadratic
 from densecl._importance.state import PerWeight, State, below
-from densecl._isolation.side_effects import evaluating, is_noisy
+from densecl._isolation.side_effects import evaluating
 from densecl._kernels.portable import blocks
 from densecl._plugins.dispatch import hookimpl
 from densecl._plugins.hookspecs import Choice, ProviderHooks, RegularizerHooks
@@ -27,7 +27,7 @@ from densecl._plugins.registry import installed
 from densecl.extend.forward import Forward
 from densecl.extend.regularizer import Regularizer
 from densecl.extend.task import Task
-from densecl.extend.update import Spring, Update, UpdateTransform
+from densecl.extend.update import Update, UpdateTransform
 from densecl.extend.weight_penalty import WeightPenalty
 
 __all__ = [
@@ -44,6 +44,7 @@ __all__ = [
     "Outputs",
     "PerWeight",
     "ProviderHooks",
+    "Pull",
     "Quadratic",
     "Regularizer",
     "RegularizerHooks",
@@ -67,13 +68,15 @@ __all__ = [
     "digest",
     "evaluating",
     "from_json",
+    "from_whole",
     "gathered",
     "hookimpl",
     "installed",
-    "is_noisy",
+    "is_exact",
     "kl_divergence",
     "local",
     "needs_extra",
+    "only_detached_heads_learn",
     "place",
     "required_target",
     "resized",
@@ -83,5 +86,6 @@ __all__ = [
     "task_gradient",
     "to_json",
     "tree_map",
+    "whole",
     "widened",
 ]

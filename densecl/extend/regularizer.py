@@ -45,6 +45,7 @@ class Regularizer(Extension):
         watches_training: It learns from a task's training steps, so it should be in use while the task is trained.
         shardable: Whether it works under FSDP.
         task_free: `penalty` is called even before the first `consolidate`.
+        rests: Its term only holds old weights in place, so it is left out while nothing has moved them.
         layers: Paths in the model whose outputs are recorded as `features`.
         network: The wrapped `Network`, set by `wrap`.
     """
@@ -56,6 +57,7 @@ class Regularizer(Extension):
     watches_training = False
     shardable = True
     task_free = False
+    rests = False
     layers: tuple[str, ...] = ()
     network: Network
     _strength = 1.0

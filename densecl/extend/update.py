@@ -3,30 +3,14 @@
 import abc
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 from torch.optim import Optimizer
 
 from densecl._common.optimizers import is_adaptive
-from densecl._importance.pulls import pulls_in_step
-from densecl._kernels import portable
+from densecl._importance.pulls import Spring, pulls_in_step
 from densecl.extend.regularizer import Regularizer
-
-
-class Spring(NamedTuple):
-    """One weight penalty's part of one parameter's gradient: stiffness · importance · (weight − anchor).
-
-    Attributes:
-        stiffness: Twice the penalty's strength, times any loss scaling, accumulation and clipping since.
-        importance, anchor: This rank's part of them.
-        peak: The largest importance.
-    """
-
-    stiffness: float
-    importance: Tensor
-    anchor: Tensor
-    peak: float
 
 
 @dataclass(frozen=True)
@@ -56,9 +40,9 @@ class Update:
         """What the weight penalties have put into each parameter's gradient."""
         found: dict[Any, list[Spring]] = {each: [] for each in self.parameters.values()}
         for pull in pulls_in_step(self.optimizer):
-            stiffness = max(0.0, pull.stiffness(self.loss_scale))
-            for term, peak in zip(pull.terms, pull.peaks, strict=True):
-                found.get(term.weight, []).append(Spring(stiffness, portable.importance_of(term), term.anchor, peak))
+            springs = pull.springs(max(0.0, pull.stiffness(self.loss_scale)))
+            for weight, spring in zip(pull.weights, springs, strict=True):
+                found.get(weight, []).append(spring)
         return found
 
 

@@ -29,7 +29,7 @@ class WeightPenalty(Regularizer, abc.ABC):
             importance of earlier tasks by that number whenever a task ends.
     """
 
-    needs_batches = True
+    needs_batches = rests = True
 
     def __init__(
         self, strength: float = 1.0, scope: Literal["all", "shared"] = "all", decay: float | None = None
@@ -53,7 +53,16 @@ class WeightPenalty(Regularizer, abc.ABC):
             self.quadratic.follow(self.network.parameters)
         return self.quadratic.importance
 
+    @property
+    def anchor(self) -> dict[str, Tensor]:
+        """The weights that it pulls towards. `cl.report` shows any regularizer that has this and `importance`."""
+        return self.quadratic.anchor
+
     def task_end(self, task: Task) -> None:
+        if self.needs_batches and not task.has_batches:  # only the defaults allow that
+            if self.quadratic.anchor:  # earlier tasks are now held at today's weights
+                self.quadratic.restart({}, self.network.parameters, 1.0)
+            return
         in_scope = task.parameters if self.scope == "all" else self.network.shared_parameters()
         importance = {name: values for name, values in self.measure(task).items() if name in in_scope}
         if not importance:

@@ -40,7 +40,7 @@ def learns_and_leaves_old_heads_alone(name: str, model: Factory = tiny_model) ->
     cl, images, before = _trained(name, model)
     assert torch.equal(cl(images)["main"], before), "the old head has changed"
     own: Any = cl.added["new"]
-    grouped = [id(each) for weights, _ in own.parameter_groups() for each in weights]
+    grouped = [id(each) for weights, _ in own.parameter_groups(True) for each in weights]
     assert sorted(grouped) == sorted(map(id, own.parameters())), "the groups do not hold each parameter once"
 
 

@@ -13,6 +13,7 @@ def densecl_migrate(manifest: dict[str, Any], found_format: int) -> None:
     for head in heads:
         width = head.pop("branch")
         head["capacity"] = "side-branch" if width else None
+        head["detached"] = bool(width) and not head["consolidated"]
         manifest["capacities"] |= {head["name"]: {"width": width}} if width else {}
     # The file has no strengths, and three methods then derived theirs from the heads.
     pending, old = ([head for head in heads if head[state]] for state in ("pending", "consolidated"))

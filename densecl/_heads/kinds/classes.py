@@ -81,6 +81,9 @@ class Classification(Segmentation):
 
     per_image = True
 
+    def main_score(self, scores: dict[str, Any]) -> float:
+        return float(scores["accuracy"])
+
 
 class Multilabel(_Classes):
     """A yes or a no for each channel, trained by binary cross-entropy."""

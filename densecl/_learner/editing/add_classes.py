@@ -13,17 +13,53 @@ from densecl._common.errors import DenseCLError, check_number
 from densecl._common.inputs import Inputs
 from densecl._common.tensors import agree, digest, widened
 from densecl._distributed.shards import is_sharded
-from densecl._heads.info import HeadInfo, HeadLayout
+from densecl._heads.info import HeadInfo, HeadLayout, is_exact
 from densecl._heads.kinds.base import NOTHING, VOID
 from densecl._heads.surgery import Replacements, resize, set_counts
 from densecl._heads.tracing.layout import moved, twins
 from densecl._isolation.side_effects import evaluating, in_mode
+from densecl._learner.editing.capacity import CapacityRequest, add_correction, warn_of_no_capacity
+from densecl._learner.editing.undo import undone_on_failure
 from densecl._learner.regularizers import Regularizers
 from densecl._plugins.registry import inner_model, registry
 
 
-def add_classes(
-    network: Network, name: str, count: int, labels: Sequence[str] | None, settings: dict[str, Any]
+def grow(
+    network: Network,
+    name: str,
+    count: int,
+    labels: Sequence[str] | None,
+    settings: dict[str, Any],
+    capacity: CapacityRequest | None,
+    *,
+    exact: bool | None,
+) -> Replacements:
+    """Add classes. With a capacity that can learn them by itself, the head is exact unless `exact` is False."""
+    head = network.head(name)
+    if capacity and head.origin == "model" and head.consolidated and not head.rules.per_image:
+        try:
+            with undone_on_failure(network):
+                if network.sharded:
+                    raise DenseCLError("It cannot be added under FSDP.")
+                return _add_classes(network, name, count, labels, settings | {"exact": exact is not False}, capacity)
+        except (DenseCLError, RuntimeError) as error:
+            if capacity.kind or isinstance(error, torch.OutOfMemoryError):
+                raise
+            replacements = _add_classes(network, name, count, labels, settings | {"exact": bool(exact)}, None)
+            warn_of_no_capacity(name, str(error))
+            return replacements
+    if capacity and capacity.kind:
+        raise DenseCLError("capacity= is for a dense head of the model's own that has been consolidated.")
+    return _add_classes(network, name, count, labels, settings | {"exact": bool(exact)}, None)
+
+
+def _add_classes(
+    network: Network,
+    name: str,
+    count: int,
+    labels: Sequence[str] | None,
+    settings: dict[str, Any],
+    capacity: CapacityRequest | None,
 ) -> Replacements:
     """Add classes, and check by a run that the model still works and that the old classes' scores stay."""
     head = _as_asked(network.head(name), count, labels, settings)
@@ -38,6 +74,8 @@ def add_classes(
         if layout.layers:
             grown = network.heads[name]
             registry().call("densecl_start_classes", head=grown, module=module, layout=layout, old_channels=before)
+    if capacity:
+        add_correction(network, name, range(before, before + count), capacity)
     for training, old in modes:
         if isinstance(old, CapturedPass) and example:
             _check(head, count, old, _run(network, example, name, training=training), values=not training)
@@ -80,6 +118,8 @@ def follow_rows(network: Network, regularizers: Regularizers, replacements: Repl
         for regularizer in regularizers.values():
             regularizer.move(lambda tensor: tensor)
         regularizers.rewrite_state(arrange)
+    for grown in replacements.values():
+        regularizers.call("parameter_grown", name=names[grown.parameter], axis=grown.axis, places=grown.places)
 
 
 def row_groups(network: Network, head: HeadInfo) -> list[tuple[nn.Module, HeadLayout]]:
@@ -167,7 +207,7 @@ def _check(head: HeadInfo, count: int, before: CapturedPass, after: CapturedPass
 
 
 def thaw(network: Network, head: HeadInfo, replacements: Replacements) -> Any:
-    """New rows must train. So a frozen layer becomes trainable, and this gives its old rows, to be held in place."""
+    """New rows must train. This gives the old rows that stay: a frozen layer's or, for an exact head, all."""
     names = {parameter: name for name, parameter in network.parameters.items()}
     idle = [
         module.get_submodule(path) for module, each in row_groups(network, head) for path in twins(module, each.layers)
@@ -177,7 +217,9 @@ def thaw(network: Network, head: HeadInfo, replacements: Replacements) -> Any:
     for parameter, axis, places in replacements.values():
         if (name := names[parameter]) in head.held:
             held[name] = axis, places[head.held[name][1]].tolist()
-        elif not parameter.requires_grad and parameter not in spared:
+        elif (
+            not parameter.requires_grad or head.exact or is_exact(network.heads.values())
+        ) and parameter not in spared:
             held[name] = axis, places.tolist()
             parameter.requires_grad_()
     return held

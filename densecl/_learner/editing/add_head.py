@@ -1,8 +1,7 @@
 """Adding a head beside one that the model has."""
 
 import dataclasses
-import inspect
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import nn
@@ -11,7 +10,7 @@ from densecl._capture.network import Network
 from densecl._capture.parallel import shard_like
 from densecl._common.errors import DenseCLError, check_number
 from densecl._common.tensors import digest
-from densecl._heads.capacity import Capacity, Site
+from densecl._heads.capacity import Capacity
 from densecl._heads.declaring import check_head_name
 from densecl._heads.graphs import without_activation
 from densecl._heads.info import HeadInfo, HeadLayout
@@ -20,15 +19,29 @@ from densecl._heads.surgery import new_head
 from densecl._heads.tracing.layout import count_channels, layout_of
 from densecl._isolation.copying import plain_copy
 from densecl._isolation.side_effects import evaluating
-from densecl._plugins.dispatch import blaming
-from densecl._plugins.registry import installed, registry
+from densecl._learner.editing.capacity import CapacityRequest, build_capacity, site_at, warn_of_no_capacity
+from densecl._learner.editing.undo import undone_on_failure
 
 
-class CapacityRequest(NamedTuple):
-    """A capacity or its name, with None for any automatic one; and its shape, with None for what it plans."""
-
-    kind: str | type[Capacity] | None = None
-    shape: dict[str, Any] | None = None
+def add_checked_head(
+    network: Network, name: str, channels: int, capacity: CapacityRequest | None, settings: dict[str, Any]
+) -> None:
+    """Add the head and try it, or change nothing. An automatic capacity that does not work is left out."""
+    automatic, cause = capacity is not None and capacity.kind is None, "None suits this model."
+    with undone_on_failure(network):
+        add_head(network, name, channels, capacity=capacity, **settings)
+        try:
+            check_tail(network, name)
+        except (DenseCLError, RuntimeError) as error:
+            if not (automatic and network.heads[name].capacity) or isinstance(error, torch.OutOfMemoryError):
+                raise
+            del network.added[name], network.heads[name]
+            add_head(network, name, channels, capacity=None, **settings)
+            check_tail(network, name)
+            cause = f"With one, the model fails: {error}"
+    head = network.heads[name]
+    if automatic and head.origin == "new" and not head.capacity and not head.rules.per_image:
+        warn_of_no_capacity(name, cause)
 
 
 def add_head(
@@ -41,9 +54,10 @@ def add_head(
     copy: bool,
     module: nn.Module | None,
     capacity: CapacityRequest | None,
+    detach: bool = False,
     **settings: Any,
 ) -> None:
-    """`settings` are fields of `HeadInfo`."""
+    """`detach` says that a head with capacity leaves the shared layers alone. `settings` are fields of `HeadInfo`."""
     check_head_name(name)
     if name in network.heads:
         raise DenseCLError(f"There is a head named {name!r} already. Choose another name, or use add_classes.")
@@ -66,6 +80,8 @@ def add_head(
             f"Head {template.name!r} is the whole model, or is spread over it, so a head like it would share nothing. "
             "Name one layer or block in wrap(heads=...), or pass module=."
         )
+    elif copy and template.corrected:
+        raise DenseCLError(f"The new classes of head {template.name!r} have capacity, which cannot be copied.")
     elif copy:
         origin, layout, module = "copy", template.layout, plain_copy(source).requires_grad_()
         inherited = {"ignore_index": template.ignore_index, "background": template.background}
@@ -73,9 +89,8 @@ def add_head(
     else:
         origin, module = "new", without_activation(new_head(source, template, int(channels)), template)
         layout = _without_activation(template.layout, module, name, output)
-        shared = sum(each.numel() for each in network.shared_parameters().values())
-        site = Site(module, layout, int(channels), head_kind(kind), None, shared)
-        if (larger := capacity and _with_capacity(network, site, template, capacity)) is not None:
+        site = capacity and site_at(network, template, module, layout, int(channels), head_kind(kind))
+        if capacity and site and (larger := build_capacity(site, capacity)) is not None:
             module, layout = larger, larger.layout
     size = template.channels if copy else count_channels(module, layout)
     if size not in (None, channels):
@@ -90,6 +105,7 @@ def add_head(
         origin=origin,  # type: ignore[arg-type]
         like=template.name,
         capacity=module.name if isinstance(module, Capacity) else None,
+        detached=bool(settings.get("exact") or (isinstance(module, Capacity) and detach and not module.weak)),
         untrained=digest(module.parameters()),
         tail=template.tail if copy else "places",
         channels_last=layout.channels_last if origin == "module" else template.channels_last,
@@ -111,33 +127,11 @@ def _without_activation(layout: HeadLayout, module: nn.Module, name: str, output
 
 
 def check_tail(network: Network, name: str) -> None:
-    """Raise now, and not at the first step, if what the model does after its own head cannot be done after this one."""
+    """Raise now, and not at the first step, if the new head or what the model does after it fails."""
     direct = all(each.direct for each in network.heads.values() if each.origin == "model")
-    if not direct and not network.sharded and (example := network.example()):
+    if (network.heads[name].capacity or not direct) and not network.sharded and (example := network.example()):
         with torch.no_grad(), evaluating(network.root):
             network.run(example, [name])
-
-
-def _with_capacity(network: Network, site: Site, like: HeadInfo, request: CapacityRequest) -> Capacity | None:
-    """None if no capacity was named, and none of the automatic ones can serve."""
-    known = like.origin == "model" and registry().call("densecl_find_features", model=network.model, head=like.path)
-    site = dataclasses.replace(site, features=known or None)
-    named = request.kind if not isinstance(request.kind, str) else registry().find("capacity", request.kind)
-    if named is not None and not (inspect.isclass(named) and issubclass(named, Capacity)):
-        raise DenseCLError(f"capacity= takes a name or a subclass of densecl.Capacity, not {named!r}.")
-    weight = next(site.head.parameters())
-    for kind in [named] if named else [each for each in installed("capacity").values() if each.automatic]:
-        with blaming(kind.name, "add_head"):
-            if (shape := kind.plan(site) if request.shape is None else request.shape) is not None:
-                made: Capacity = kind(site, **shape)
-                if made.layout.initialise:
-                    made.layout.initialise(made)
-                return made.to(weight.device, weight.dtype)
-    if named:
-        raise DenseCLError(
-            f"Capacity {named.name!r} cannot serve a {site.kind.name} head on this model. Choose another."
-        )
-    return None
 
 
 def _only_place(network: Network) -> str:

@@ -10,7 +10,7 @@ from densecl._compat import own_buffers, own_parameters
 @contextlib.contextmanager
 def undone_on_failure(network: Network) -> Iterator[None]:
     """Give the network its heads, its settings and its very parameters back if the block fails."""
-    heads, added, bands = dict(network.heads), set(network.added), network.hooks.bands
+    heads, added, bands = dict(network.heads), dict(network.added), network.hooks.bands
     tables = [
         table for each in network.root.modules() for table in (vars(each), own_parameters(each), own_buffers(each))
     ]
@@ -20,8 +20,8 @@ def undone_on_failure(network: Network) -> Iterator[None]:
     except BaseException:
         for table, contents in zip(tables, before, strict=True):
             table.update(contents)
-        for name in set(network.added) - added:
-            del network.added[name]
+        network.added.clear()
+        network.added.update(added)
         network.heads.clear()
         network.heads.update(heads)
         network.hooks.bands = bands

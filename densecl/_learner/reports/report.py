@@ -4,7 +4,7 @@ import collections
 import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -22,7 +22,6 @@ from densecl._learner.regularizers import Regularizers
 from densecl._learner.step.objective import penalty_terms, supervised_term
 from densecl._teacher.teacher import Teacher
 from densecl.extend.forward import Forward
-from densecl.extend.weight_penalty import WeightPenalty
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -133,10 +132,10 @@ def _by_layer(
     network: Network, regularizers: Regularizers, teacher: Teacher | None
 ) -> tuple[dict[str, float], dict[str, dict[str, float]]]:
     parameters = network.parameters
-    penalties = {name: each for name, each in regularizers.items() if isinstance(each, WeightPenalty)}
+    penalties: dict[str, Any] = {name: each for name, each in regularizers.items() if hasattr(type(each), "anchor")}
     before: dict[str, Tensor] = {}
     for penalty in penalties.values():
-        before |= penalty.quadratic.anchor
+        before |= penalty.anchor
     before |= teacher.network.parameters if teacher else {}
     layer_of = _layers(parameters)
 

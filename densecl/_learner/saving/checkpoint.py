@@ -15,6 +15,7 @@ from densecl._compat import COMPILED_PREFIX
 from densecl._distributed.ranks import gathered, place
 from densecl._distributed.shards import is_sharded, whole
 from densecl._heads.capacity import Capacity
+from densecl._heads.corrections import Corrections
 from densecl._heads.stem import Stem
 from densecl._heads.surgery import Replacements
 from densecl._importance.state import below
@@ -40,7 +41,7 @@ def learner_state(
     bands, taught = network.hooks.bands, teacher and teacher.network.hooks.bands
     manifest = Manifest(
         saved_heads(network),
-        {name: module.shape for name, module in network.added.items() if isinstance(module, Capacity)},
+        {name: module.shape for name, module in network.added.items() if isinstance(module, Capacity | Corrections)},
         {name: saved_options(regularizer) for name, regularizer in regularizers.items()},
         SavedTeacher(teacher.names, teacher.channels, taught.count if taught else None) if teacher else None,
         progress,
@@ -117,6 +118,8 @@ def _teacher(student: Network, saved: SavedTeacher, state: dict[str, Tensor]) ->
     """Takes `student` back to the heads' sizes at the time of the copy, so it must be a throwaway."""
     for name, channels in saved.channels.items():
         if channels and channels != student.heads[name].channels:
+            if isinstance(own := name in student.added and student.added[name], Corrections):
+                student.added[name] = Corrections(pair for pair in own.parts() if pair[0].stop <= channels)
             set_channels(student, name, channels)
     if saved.bands and (bands := student.hooks.bands) and bands.count != saved.bands:
         set_bands(student, bands.stem, saved.bands)

@@ -16,6 +16,7 @@ from densecl._common.inputs import Inputs
 from densecl._common.tensors import agree
 from densecl._compat import tree_leaves
 from densecl._heads.capacity import Capacity
+from densecl._heads.corrections import Corrected
 from densecl._heads.declaring import known_head
 from densecl._heads.graphs import HeadTracer, as_graph, operation
 from densecl._heads.info import HeadInfo, HeadLayout
@@ -29,7 +30,7 @@ from densecl._isolation.copying import plain_copy
 from densecl._isolation.randomness import private_randomness
 from densecl._isolation.side_effects import evaluating
 from densecl._learner.editing.add_classes import describe_in_settings
-from densecl._plugins.dispatch import blaming
+from densecl._learner.saving.wiring import put_in_place, wire_by_hooks
 
 
 def export_head(network: Network, head: HeadInfo) -> nn.Module:
@@ -52,13 +53,14 @@ def export_head(network: Network, head: HeadInfo) -> nn.Module:
     for candidate in _graphs(model, head, check, whole=as_it_is):
         if check.passes(candidate):
             return candidate
-    if not isinstance(model.get_submodule(head.path), Capacity) and (
+    wired = not isinstance(model.get_submodule(head.path), Capacity) or wire_by_hooks(model, head.path)
+    if wired and (
         check.passes(model, anywhere=True) or check.passes(_without_range(model, head, example), anywhere=True)
     ):
         return model
     cause = (
-        f"has the capacity {head.capacity!r}"
-        if head.capacity
+        "has capacity"
+        if head.capacity or head.corrected
         else "predicts something else than the model's code makes of it"
     )
     raise DenseCLError(
@@ -102,10 +104,15 @@ def _with_head(network: Network, head: HeadInfo, host: HeadInfo) -> nn.Module:
     """A copy of the model. An added head takes the place of its host, and the model's settings follow it."""
     model = plain_copy(network.model).eval()
     if head.origin == "model":
+        if head.corrected:
+            corrections: Any = plain_copy(network.added[head.name])
+            put_in_place(model, head.path, Corrected(head, model.get_submodule(head.path), corrections).eval())
         return model
     module = plain_copy(network.added[head.name]).eval()
-    _put_in_place(model, head.path, module)
     before, after = host.channels or 0, head.channels or 0
+    if isinstance(module, Capacity):  # the model's own code may reshape by its number of classes
+        set_counts(model, moved(host.layout, head.path, "") or HeadLayout(), before, after)
+    put_in_place(model, head.path, module)
     if not isinstance(module, Capacity) and head.origin != "module":
         set_counts(model, moved(head.layout, head.path, "") or HeadLayout(), before, after)
         levels = [each for each in host.rest if each.layers and set(each.layers) <= set(host.levels)]
@@ -114,32 +121,6 @@ def _with_head(network: Network, head: HeadInfo, host: HeadInfo) -> nn.Module:
                 resize(model, layout, before, after)
         describe_in_settings(model, dataclasses.replace(head, labels=host.labels | head.labels))
     return model
-
-
-def _put_in_place(model: nn.Module, path: str, head: nn.Module) -> None:
-    """No hook will bring a capacity its maps. Unless this can wire it in, a trace of the whole model has to."""
-    model.set_submodule(path, head)
-    if not isinstance(head, Capacity):
-        return
-    head.learning, neck = False, head.features.neck if head.features else None
-    if neck is not None:  # the maps travel beside the head's argument
-        graph = fx.Graph()
-        maps = graph.placeholder("maps", list[Tensor])
-        graph.output((maps, graph.call_module("neck", (maps,))))
-        model.set_submodule(neck, fx.GraphModule({"neck": model.get_submodule(neck)}, graph, "Neck"))
-    if neck is not None or (head.features is None and len(inspect.signature(head.head.forward).parameters) == 1):
-        alone = _OneArgument(head)
-        with blaming(head.name, "unwrap"):
-            model.set_submodule(path, as_graph(alone, HeadTracer().trace(alone)))
-
-
-class _OneArgument(nn.Module):
-    def __init__(self, head: Capacity) -> None:
-        super().__init__()
-        self.branched = head
-
-    def forward(self, argument: Any) -> Any:
-        return self.branched(argument[0], argument[1]) if self.branched.features else self.branched({}, argument)
 
 
 @torch.no_grad()

@@ -39,6 +39,7 @@ class Progress(msgspec.Struct):
     started: bool
     steps: int = 0
     seed: int | None = None
+    checksum: int | None = None
 
 
 class Manifest(msgspec.Struct):

@@ -5,14 +5,16 @@ from typing import Any
 
 from densecl._capture.network import Network
 from densecl._common.errors import DenseCLError
+from densecl._heads.corrections import Corrections
 from densecl._heads.info import HeadInfo
 from densecl._heads.kinds.base import VOID
 from densecl._heads.stem import Bands
 from densecl._heads.surgery import Replacements
 from densecl._heads.tracing.layout import count_channels, layout_of, stated_layout
 from densecl._learner.editing.add_classes import row_groups, set_channels
-from densecl._learner.editing.add_head import CapacityRequest, add_head
+from densecl._learner.editing.add_head import add_head
 from densecl._learner.editing.add_input import find_stem, set_bands
+from densecl._learner.editing.capacity import CapacityRequest, add_correction
 from densecl._learner.saving.manifest import LAYOUT_CODE, Manifest, head_fields
 
 
@@ -52,8 +54,21 @@ def _rebuild_heads(network: Network, manifest: Manifest) -> Replacements:
             replacements |= set_channels(network, name, saved["channels"])
         saved.update(layout=head.layout, **stated.get(name, {}))
         network.heads[name] = dataclasses.replace(head, **saved)
+        _correct(network, name, manifest)
     network.hooks.refresh()
     return replacements
+
+
+def _correct(network: Network, name: str, manifest: Manifest) -> None:
+    """Give a grown head the corrections that it lacks."""
+    head = network.heads[name]
+    if head.origin == "model":
+        saved = manifest.capacities[name]["parts"] if head.corrected else []
+        here = getattr(network.added, name, Corrections()).classes
+        if here != [range(start, stop) for start, stop, *_ in saved[: len(here)]]:
+            raise DenseCLError(f"Head {name!r} has grown in other steps than the checkpoint's. Load into a fresh wrap.")
+        for start, stop, kind, shape in saved[len(here) :]:
+            add_correction(network, name, range(start, stop), CapacityRequest(kind, shape))
 
 
 def _stated(head: HeadInfo) -> dict[str, Any]:
@@ -82,6 +97,7 @@ def _own(network: Network, saved: dict[str, Any]) -> HeadInfo:
             layout = dataclasses.replace(saved["layout"], **code)
         kind = here.kind if here and not here.assumed else saved["kind"]
         fields: dict[str, Any] = {"channels_last": layout.channels_last, **saved, "layout": layout, "kind": kind}
+        fields["corrected"] = False  # until its corrections are there
         head = HeadInfo(**fields)
         network.heads[name] = head
         counts = (count_channels(*part) for part in row_groups(network, head))

@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 
 from densecl._capture.network import Network
 from densecl._common.errors import DenseCLError
-from densecl._heads.info import HeadInfo
+from densecl._heads.info import HeadInfo, is_exact
 from densecl._heads.outputs import Form, channels_first
 from densecl._isolation.side_effects import unchanged
 from densecl._learner.regularizers import Regularizers
@@ -83,7 +83,7 @@ class Guards:
 
     def before_step(self, optimizer: Optimizer, owned: set[int]) -> None:
         network = self._network
-        if not self._regularizers:
+        if not self._regularizers or (is_exact(network.heads.values()) and not self._shift):
             return
         if not any(head.consolidated for head in network.heads.values()):
             if self.trained and not self._warned and self._moves_old_weights(owned, network.model.parameters()):

@@ -8,16 +8,31 @@ from torch import Tensor
 from densecl._capture.network import Network
 from densecl._common.errors import DenseCLError
 from densecl._common.tensors import plain
-from densecl._heads.info import HeadInfo
+from densecl._heads.info import HeadInfo, is_exact, only_detached_heads_learn
 from densecl._heads.losses import Criterion, checked_target, class_ids, supervised_loss
 from densecl._learner.regularizers import Regularizers
 from densecl.extend.forward import Forward
 
 
 def penalty_terms(network: Network, regularizers: Regularizers, forward: Forward) -> dict[str, Tensor]:
+    """A regularizer that has nothing to do in this step is not called, and its term is zero."""
     protects = any(head.consolidated for head in network.heads.values())
-    idle = [name for name, regularizer in regularizers.items() if not (protects or regularizer.task_free)]
-    return regularizers.scalars("penalty", idle, forward=forward)
+    early = [name for name, each in regularizers.items() if not (protects or each.task_free)]
+    exact, still = is_exact(network.heads.values()), _is_still(network)
+    idle = [name for name, each in regularizers.items() if exact or not each.strength or (still and each.rests)]
+    zeros = [name for name in regularizers.implementing("penalty") if name in idle and name not in early]
+    terms = regularizers.scalars("penalty", early + idle, forward=forward)
+    return dict.fromkeys(zeros, torch.zeros((), device=network.device)) | terms
+
+
+def _is_still(network: Network) -> bool:
+    """Whether the old weights are as `consolidate` left them, and the heads that learn do not move them.
+
+    Not under DDP, which gives every weight a gradient, and so lets weight decay move it.
+    """
+    if not only_detached_heads_learn(network.heads.values()) or network.shares_batches or network.checksum is None:
+        return False
+    return network.protected_checksum() == network.checksum
 
 
 def supervised_term(

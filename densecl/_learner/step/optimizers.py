@@ -12,6 +12,7 @@ from densecl._capture.network import Network
 from densecl._common.errors import DenseCLError
 from densecl._common.optimizers import parameter_ids
 from densecl._common.tensors import corner
+from densecl._heads.corrections import new_modules
 from densecl._heads.surgery import Grown, Replacements
 from densecl._importance.pulls import end_step, pulls_in_step
 from densecl._learner.regularizers import STEP_HOOKS, Regularizers
@@ -63,9 +64,8 @@ class Optimizers:
         names = {parameter: name for name, parameter in self._network.parameters.items()}
         for parameter, name in self._new_parameters().items():
             head = self._network.heads[name]
-            if (head.origin != "model" or names[parameter] in head.held) and id(parameter) not in parameter_ids(
-                optimizer
-            ):
+            fresh = names[parameter].startswith("added.") or names[parameter] in head.held
+            if fresh and id(parameter) not in parameter_ids(optimizer):
                 # An existing group, because a scheduler cannot take a new one. The host's has a head's settings.
                 host = set(self._network.model.get_submodule(head.path).parameters())
                 group = max(optimizer.param_groups, key=lambda group: len(host.intersection(group["params"])))
@@ -148,6 +148,7 @@ class Optimizers:
         for head in pending:
             own = network.module(head.name).parameters() if head.origin != "model" or found else ()
             found |= {each: head.name for each in own if head.origin != "model" or each in grown}
+            found |= {each: head.name for own in new_modules(network.added, head) for each in own.parameters()}
             found |= {network.parameters[name]: head.name for name in head.held if name in network.parameters}
         return found
 

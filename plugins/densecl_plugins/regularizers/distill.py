@@ -21,7 +21,7 @@ class Distill(densecl.Regularizer):
         reduction: The "mean" over pixels, or each image's "sum" over the input's pixels.
     """
 
-    needs_teacher = True
+    needs_teacher = rests = True
 
     def __init__(
         self,

@@ -35,14 +35,14 @@ class EWC(densecl.WeightPenalty):
         if self.fisher == "empirical":
             loss = functools.partial(densecl.supervised_loss, task.head)
             return task.mean_gradient(loss, samples=self.samples, labelled=True)
-        fisher = task.mean_gradient(functools.partial(_sampled_loss, task.head), samples=self.samples)
+        fisher = task.mean_gradient(functools.partial(sampled_loss, task.head), samples=self.samples)
         if (unit := task.head.rules.unit(task.spread)) != 1:
             for values in fisher.values():
                 values /= unit**2
         return fisher
 
 
-def _sampled_loss(head: densecl.HeadInfo, logits: Tensor, target: object) -> Tensor:
+def sampled_loss(head: densecl.HeadInfo, logits: Tensor, target: object) -> Tensor:
     """Has the gradient of Σ_pixels −log p(label) / √pixels, for labels drawn from the prediction itself.
 
     Pixels' gradients are independent with mean zero, so in expectation the square of their sum is the sum of

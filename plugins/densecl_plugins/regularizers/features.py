@@ -15,7 +15,7 @@ class Features(densecl.Regularizer):
         layers: Paths in the model. Left out, they are its largest parts outside the heads.
     """
 
-    needs_teacher = needs_features = True
+    needs_teacher = needs_features = rests = True
 
     def __init__(self, strength: float = 1.0, layers: str | Sequence[str] = ()) -> None:
         super().__init__(strength)

@@ -29,7 +29,7 @@ class GSS(Replay):
     """
 
     task_free = watches_training = True
-    shardable = False
+    shardable = rests = False
 
     def __init__(self, strength: float = 1.0, comparisons: int = 3, interval: int = 4, **options: Any) -> None:
         super().__init__(strength, **options)

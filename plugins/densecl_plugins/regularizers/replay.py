@@ -15,7 +15,7 @@ class Replay(densecl.Regularizer):
         batch: The images to replay in a step.
     """
 
-    needs_batches = True
+    needs_batches = rests = True
 
     def __init__(self, strength: float = 1.0, capacity: int = 128, batch: int = 8) -> None:
         super().__init__(strength)

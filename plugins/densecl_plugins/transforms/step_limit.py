@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 import densecl
-from densecl.extend import Spring, Update, blocks, local
+from densecl.extend import Spring, Update, blocks, from_whole, gathered, local, whole
 
 
 class StepLimit(densecl.UpdateTransform):
@@ -35,8 +35,13 @@ class StepLimit(densecl.UpdateTransform):
             rate = float(group.get("lr", self._rates.get(optimizer, 0))) / update.loss_scale
             rate *= 1 + group.get("momentum", 0) if group.get("nesterov") else 1
             for weight in group["params"]:
-                own = springs.get(weight, [])
-                if weight.grad is not None and rate * sum(each.stiffness * each.peak for each in own) > 1:
+                own = springs.get(weight, []) if weight.grad is not None else []
+                stiff = rate * sum(each.stiffness * each.peak for each in own) > 1
+                rotated = next((each for each in own if each.basis), None)
+                # Gathering a shard takes every rank, so that must not depend on what one of them has measured.
+                if rotated and (stiff or local(weight) is not weight):
+                    _limit_rotated(weight, rotated, [each for each in own if each is not rotated], rate)
+                elif stiff:
                     _limit(local(weight), local(weight.grad), own, rate)
         stated = all("lr" in group for group in optimizer.param_groups)
         if stated or optimizer in self._rates or not any(springs.values()):
@@ -49,6 +54,16 @@ class StepLimit(densecl.UpdateTransform):
         """An optimizer that does not state its learning rate shows it in its first step."""
         if length := sum(float(slope.square().sum()) for _, _, slope in steps):
             self._rates[optimizer()] = sum(float(((old - new) * slope).sum()) for new, old, slope in steps) / length
+
+
+@torch.no_grad()
+def _limit_rotated(weight: Any, spring: Spring, others: list[Spring], rate: float) -> None:
+    """A stiff direction's gradient is divided by rate · k. Other penalties count everywhere as at their stiffest."""
+    besides = sum(each.stiffness * each.peak for each in others)
+    besides = max(gathered(besides)) if others and local(weight) is not weight else besides
+    excess = (spring.importance * (rate * spring.stiffness)).add_(rate * besides).clamp_min_(1)
+    gradient = spring.basis.back(spring.basis.turn(whole(weight.grad).to(excess.dtype)) / excess)
+    local(weight.grad).copy_(local(from_whole(gradient, weight)))
 
 
 @torch.no_grad()

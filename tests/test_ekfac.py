@@ -1,0 +1,147 @@
+"""`ekfac` against a float64 brute force with whole Kronecker products."""
+
+import copy
+import functools
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch import nn
+
+import densecl
+from densecl_plugins.regularizers.eigenbasis import Basis, eigenbasis, gram, rotated_modes
+from tiny import Net, assert_gradients, assert_near, consolidated, disturb, images, kl, masks, train, weights
+
+
+class Attending(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embed, self.attention, self.head = nn.Conv1d(3, 4, 2), nn.MultiheadAttention(4, 2), nn.Linear(4, 3)
+
+    def forward(self, x):
+        tokens = self.embed(x).permute(2, 0, 1)
+        return self.head(tokens + self.attention(tokens, tokens, tokens)[0]).permute(1, 2, 0)
+
+
+MODELS = {
+    "2-D": (Net, (6, 5)),
+    "3-D": (lambda: nn.Sequential(nn.Conv3d(3, 4, 2), nn.Tanh(), nn.ConvTranspose3d(4, 3, 2)), (3, 3, 4)),
+    "attention": (Attending, (7,)),
+}
+
+
+def whole_basis(slopes):
+    """The Kronecker product of the eigenvectors of each mode's Gram matrix."""
+    if slopes.ndim < 3:
+        return torch.eye(slopes[0].numel()).double()
+    slopes = slopes.reshape(*slopes.shape[:3], -1)
+    grams = (torch.einsum(rule, slopes, slopes) for rule in ("naik,nbik->ab", "noak,nobk->ab", "noia,noib->ab"))
+    return functools.reduce(torch.kron, (torch.linalg.eigh(each)[1].contiguous() for each in grams))
+
+
+def noted_gradients(monkeypatch):
+    """The gradients of each of the two passes, as they are drawn."""
+    draws, original = {}, densecl.Task.group_gradients
+
+    def noting(self, objective, take, *, samples, draw):
+        def both(gradient):
+            draws[draw].append({name: each.detach().cpu().double().clone() for name, each in gradient.items()})
+            take(gradient)
+
+        draws[draw] = []
+        return original(self, objective, both, samples=samples, draw=draw)
+
+    monkeypatch.setattr(densecl.Task, "group_gradients", noting)
+    return draws
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_value_and_gradient_match_the_brute_force(name, monkeypatch, device):
+    create, size = MODELS[name]
+    draws, x = noted_gradients(monkeypatch), torch.randn(40, 3, *size, dtype=torch.float64, device=device)
+    cl = densecl.wrap(create().to(x), regularizers={"ekfac": {"strength": 3}})
+    cl.consolidate(x.split(8))
+    anchor = weights(cl)
+    disturb(cl)
+    value, gradient = 0, {}
+    for key, now in weights(cl).items():
+        first, second = (torch.stack([each[key] for each in draws[draw]]) for draw in (0, 1))
+        basis, offset = whole_basis(first), (now - anchor[key]).flatten().cpu()
+        fisher = basis @ ((second.flatten(1) @ basis).square().sum(0) / len(x)).diag() @ basis.T
+        value, gradient[key] = value + 3 * offset @ fisher @ offset, (6 * fisher @ offset).view(now.shape)
+    (penalty := cl.penalty()).backward()
+    assert_near(penalty, value, 1e-8)
+    for key, weight in cl.named_parameters():
+        torch.testing.assert_close(weight.grad.cpu(), gradient[key], rtol=1e-6, atol=1e-9)
+
+
+def test_it_predicts_the_divergence_that_a_small_change_of_one_layer_causes():
+    cl, x = densecl.wrap(Net().eval(), regularizers={"ekfac": {"strength": 1, "samples": None}}), images(1024)
+    cl.consolidate(x.split(64))
+    before, ratios = copy.deepcopy(cl.model), []
+    for _ in range(10):
+        cl.model.head.weight.data = before.head.weight.data + 0.003 * torch.randn(3, 4, 1, 1)
+        ratios.append(cl.penalty().item() / (2 * kl(cl.model(x), before(x)).mean().item()))
+    assert all(0.75 < each < 1.33 for each in ratios), ratios
+
+
+@given(st.lists(st.integers(1, 4), min_size=2, max_size=5), st.integers(0, 99))
+def test_a_turn_keeps_lengths_and_carrying_keeps_the_sum(shape, seed):
+    torch.manual_seed(seed)
+    values, other = torch.randn(2, *shape, dtype=torch.float64)
+    basis, second = (eigenbasis({mode: gram(each, mode) for mode in rotated_modes(shape)}) for each in (values, other))
+    assert_near(basis.back(basis.turn(other)), other, 1e-10)
+    assert_near(basis.turn(other).norm(), other.norm(), 1e-10)
+    assert_near(basis.carried(values**2, basis), values**2, 1e-10)
+    for target in (second, Basis({})):
+        assert_near(basis.carried(values**2, target).sum(), (values**2).sum(), 1e-10)
+
+
+def test_many_tasks_take_the_memory_of_one_and_each_stays_protected():
+    cl, sizes = densecl.wrap(Net().eval(), regularizers="ekfac"), set()
+    for task in range(6):
+        x = images(8)
+        x[:, torch.arange(3) != min(task, 1)] = 0  # only the first task shows band 0, and none band 2
+        cl.consolidate([x])
+        sizes.add(sum(each.nbytes for each in cl.regularizers["ekfac"].state_dict().values()))
+    costs = []
+    for band in range(3):
+        cl.model.body[0].weight.data[:, band] += 0.01
+        costs.append(cl.penalty().item())
+        cl.model.body[0].weight.data[:, band] -= 0.01
+    assert len(sizes) == 1 and costs[1] > costs[0] > 1000 * costs[2]
+
+
+def test_growth_keeps_the_penalty_and_leaves_new_rows_free():
+    cl = consolidated("ekfac")
+    disturb(cl)
+    before = cl.penalty()
+    cl.add_classes("old", 2)
+    cl.add_input(1)
+    cl.penalty().backward()
+    assert_near(cl.penalty(), before)
+    assert cl.model.head.weight.grad[:3].all() and not cl.model.head.weight.grad[3:].any()
+    assert not cl.model.body[0].weight.grad[:, 3].any()
+
+
+@pytest.mark.parametrize("others", [{}, {"ewc": {"strength": 1e6}}])
+def test_momentum_sgd_does_not_diverge_however_stiff_it_is(others, device):
+    cl, x = consolidated({"ekfac": {"strength": 1e7}} | others).to(device), images().to(device)
+    before = cl(x)["old"].detach()
+    train(cl, torch.optim.SGD(cl.parameters(), 0.01, 0.9), x, masks().to(device), steps=60)
+    assert kl(cl(x)["old"], before).mean() < 0.01
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_mixed_precision_gives_nearly_the_same_gradient(dtype, device):
+    cl = consolidated("ekfac").to(device)
+    disturb(cl)
+    cl.penalty().backward()
+    wanted = {name: each.grad for name, each in cl.named_parameters()}
+    cl.zero_grad()
+    with torch.autocast(device.type, dtype):
+        cl(images().to(device))
+        penalty = cl.penalty()
+    (1024 * penalty).backward()
+    assert_gradients(cl, wanted, 1024, tolerance=0.05)
