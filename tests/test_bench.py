@@ -2,6 +2,7 @@
 
 import csv
 import json
+import math
 import os
 import re
 from pathlib import Path
@@ -19,7 +20,7 @@ from densecl_benchmarks import training
 from densecl_benchmarks.bench import Options, methods, networks
 from densecl_benchmarks.bench import run as runs
 from densecl_benchmarks.data.loading import load
-from densecl_benchmarks.evaluation import score
+from densecl_benchmarks.evaluation import Score, score
 from densecl_benchmarks.scenario import Recipe, built_in, read_scenario
 from test_cli import run
 from tiny import assert_same_state
@@ -28,6 +29,7 @@ ARCH = "pspnet:tu-test_resnet"
 SCENARIO = """
 title = "<b>Mine</b>"
 compare = ["=weak", "multitask"]
+rates = [1]
 
 [training]
 size = [32, 32]
@@ -95,7 +97,6 @@ def test_a_users_scenario_gives_results_a_report_and_checkpoints(data, tmp_path,
     results = json.loads((tmp_path / "mine/results.json").read_text())
     by_method = {entry["method"]: entry for entry in results["runs"] if entry["seed"] == 0}
     assert list(by_method) == ["finetune", "frozen", "=weak", "multitask"]
-    assert len(by_method["finetune"]["tried"]) == 3
     assert by_method["finetune"]["summary"]["learned"] == by_method["frozen"]["summary"]["kept"] == 100
     assert "forward transfer" in by_method["=weak"]["summary"]
 
@@ -135,18 +136,56 @@ def test_a_killed_run_resumes_to_the_same_weights(data, tmp_path, monkeypatch):
     assert rest == ["again"] * 2
 
 
-@pytest.mark.parametrize(
-    ("architecture", "copy", "rate"),
-    [("pspnet", "", 2e-3), ("pspnet", 'copy = "colours"', 2e-4), (ARCH, "", 2e-4)],  # the last is too small
-)
-def test_the_default_has_its_high_rate_only_if_every_head_gets_a_branch(data, tmp_path, architecture, copy, rate):
-    (tmp_path / "short.toml").write_text(
-        re.sub(r"steps = \d+|epochs = 2", "steps = 1", SCENARIO).replace('copy = "colours"', copy)
-    )
-    results = bench(
-        str(tmp_path / "short.toml"), options(data, tmp_path, architectures=[architecture], methods=["default"])
-    )
-    assert results.runs[-1].learning_rate == pytest.approx(rate)
+@pytest.mark.parametrize(("best", "count"), [(6e-4, 3), (2e-4 / 3, 5), (6e-3, 5)])
+def test_every_method_chooses_from_the_same_rates_on_held_out_images(data, tmp_path, monkeypatch, best, count):
+    def scored(self, label):
+        """The validation split would favour the highest rate."""
+        held_out = len(self.tasks[0].train) < len(list((data / "train" / "images").iterdir()))
+        value = 1 / (1 + abs(math.log(self.rate / best))) if held_out else self.rate
+        row = [Score(value, {}), Score(1 / value, {}), Score(value, {})]
+        return runs.Outcome([row[:1], row[:2], row])
+
+    monkeypatch.setattr(runs.Run, "outcome", scored)
+    monkeypatch.setattr(runs.Run, "predictions", lambda self: {})
+    monkeypatch.setattr("densecl_benchmarks.bench.report.write", lambda *_: None)
+    chosen = options(data, tmp_path, methods=["default", "offline", "ewc", "ewc@2"], rates=[1, 3, 10])
+    *shared, fixed = bench(str(data / "mine.toml"), chosen).runs
+    assert [entry.learning_rate for entry in shared] == pytest.approx([best] * 5)
+    assert {len(entry.tried) for entry in shared} == {count}
+    assert (fixed.learning_rate, fixed.tried) == (4e-4, {})
+
+
+def test_controls_have_the_same_capacity_and_shares_are_reported(data, tmp_path):
+    (tmp_path / "short.toml").write_text(re.sub(r"steps = \d+|epochs = 2", "steps = 1", SCENARIO))
+    names = ["frozen+branch", "finetune+branch", "offline+branch", "checkpoint"]
+    results = bench(str(tmp_path / "short.toml"), options(data, tmp_path, architectures=["plain-unet"], methods=names))
+    for entry in results.runs:
+        keys = safetensors.torch.load_file(tmp_path / entry.checkpoint)
+        assert ("added.depth.lateral.0.0.weight" in keys) == (entry.method in names)
+    assert results.runs[3].summary["share of finetune+branch"] == 100
+    assert "share of offline+branch" in (tmp_path / "short/report.html").read_text(encoding="utf-8")
+
+
+def test_domains_are_split_by_time_and_their_gain_is_reported(tmp_path):
+    for index, name in enumerate([*(f"day{each}" for each in range(4)), *(f"dusk{each}" for each in range(9))]):
+        for split in ("train", "val")[: 2 if index < 4 else 1]:
+            folders.save(tmp_path / split / "images" / f"{name}.png", folders.photo(index))
+            folders.save(tmp_path / split / "masks" / f"{name}.png", folders.stripes(0, 1))
+    (tmp_path / "two.toml").write_text("""
+single_head = true
+rates = [1]
+training = { size = [32, 32], batch = 2 }
+every_task = { reader = "masks", classes = ["a", "b"], steps = 6 }
+tasks = [{ name = "day", files = "!dusk*" }, { name = "dusk", files = "dusk*", last = 2 }]
+""")
+    scenario = read_scenario(str(tmp_path / "two.toml"))
+    day, dusk = (load(each, tmp_path, scenario.training, tmp_path / "cache") for each in scenario.tasks)
+    assert [list(each.rows) for each in (day.train, dusk.train, dusk.val)] == [[0, 1, 2, 3], [4, 5, 6, 7], [11, 12]]
+    foggy = load(msgspec.structs.replace(day.task, shift="fog"), tmp_path, scenario.training, tmp_path / "cache")
+    assert foggy.train.tensors()[0].std() < 0.7 * day.train.tensors()[0].std()
+    tuned, _, joint = bench(str(tmp_path / "two.toml"), options(tmp_path, tmp_path / ".out", methods=["offline"])).runs
+    [before], (ours, theirs) = tuned.outcome.unlearned, (each.learned_scores()[1] for each in (tuned, joint))
+    assert tuned.summary["share of offline's gain"] == pytest.approx(100 * (ours - before) / (theirs - before))
 
 
 def test_own_weights_take_the_place_of_the_first_task(data, tmp_path, monkeypatch):
@@ -203,7 +242,7 @@ def test_class_folders_run_on_a_classifier(tmp_path):
     tasks = [
         f'[[tasks]]\nname = "{keep}"\nreader = "classes"\nkeep = {list(keep)}\nsteps = 2\n' for keep in ("ab", "cd")
     ]
-    (tmp_path / "split.toml").write_text("".join(tasks))
+    (tmp_path / "split.toml").write_text("rates = [1]\n" + "".join(tasks))
     results = bench(str(tmp_path / "split.toml"), options(tmp_path, tmp_path / "out"))
     assert [(task.measure, task.classes) for task in results.tasks] == [
         ("accuracy", list("ab")),
@@ -217,7 +256,7 @@ def test_class_folders_run_on_a_classifier(tmp_path):
     [
         ("steps = 12", "stpes = 12", [], "unknown field `stpes`"),
         ("steps = 12", 'steps = "12"', [], "$.tasks[0].steps"),
-        ("steps = 12", "steps = ", [], "line 16"),
+        ("steps = 12", "steps = ", [], "line 17"),
         ("scale = 1000", "", [], "give `scale`"),
         ('copy = "colours"', 'copy = "depth"', [], "needs the same classes"),
         ("strength = 1", "strenght = 1", [], "strenght"),

@@ -39,7 +39,7 @@ def test_speed_checks_its_peers_and_saves_every_suite(tmp_path):
     assert {each["suite"] for each in comparisons} == set(SUITES)
     for each in comparisons:
         assert all(name in output for name in each["ratios"])
-        has_peer = each["suite"] in ("penalty", "step", "fisher", "bookkeeping")
+        has_peer = each["suite"] in ("penalty", "step", "fisher", "bookkeeping") and "defaults" not in each["case"]
         assert ("Avalanche" in each["results"]) == (avalanche_peer.INSTALLED and has_peer)
 
 

@@ -91,3 +91,11 @@ def test_the_example_runs_on_real_images(monkeypatch, capsys):
     monkeypatch.setattr(sys, "argv", ["example", str(DATA), *options])
     runpy.run_path(str(ROOT / "examples" / "street_to_depth.py"), run_name="__main__")
     assert re.search(r"densecl, sgd +CamVid mIoU +\d.*error \d", capsys.readouterr().out)
+
+
+@pytest.mark.skipif(not DATA.is_dir(), reason="needs CamVid")
+def test_the_example_of_new_bands_runs_on_real_images(monkeypatch, capsys):
+    monkeypatch.setattr(smp, "DeepLabV3Plus", lambda _, **options: smp.PSPNet("tu-test_resnet", None, **options))
+    monkeypatch.setattr(sys, "argv", ["example", str(DATA), "--steps", "3", "3"])
+    runpy.run_path(str(ROOT / "examples" / "grey_to_colour.py"), run_name="__main__")
+    assert re.search(r"densecl +grey mIoU \d.*colour mIoU \d", capsys.readouterr().out)

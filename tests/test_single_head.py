@@ -16,6 +16,7 @@ from test_bench import ARCH
 from test_cli import run
 
 STEPS = """
+rates = [1]
 single_head = true
 disjoint = DISJOINT
 tasks = [{ name = "first", keep = ["b"] }, { name = "second", keep = ["d"] }, { name = "third", keep = ["c"] }]
@@ -50,7 +51,7 @@ def test_other_tasks_classes_are_background(stripes, disjoint, counts):
 
 def test_old_new_and_all_are_reported(stripes):
     (stripes / "steps.toml").write_text(STEPS.replace("DISJOINT", "false"))
-    methods = ["offline", "multitask", "plop", "default"]
+    methods = ["offline", "multitask", "plop", "default", "exact"]
     options = Options(stripes, stripes / "out", [ARCH], methods, pretrained=False)
     for entry in bench(str(stripes / "steps.toml"), options)[""].runs:
         final = entry.outcome.scores[-1]
@@ -63,7 +64,7 @@ def test_rotation_runs_in_both_orders(tmp_path):
     for index, name in enumerate(f"{label}/{angle:03}.png" for label in "ab" for angle in (0, 5, 10)):
         folders.save(tmp_path / name, folders.photo(index))
     (tmp_path / "turn.toml").write_text(
-        "single_head = true\nreverse = true\ntraining = { size = [16, 16] }\n"
+        "rates = [1]\nsingle_head = true\nreverse = true\ntraining = { size = [16, 16] }\n"
         'tasks = [{ name = "at", reader = "views", angles = [0, 5, 10], steps = 1 }]'
     )
     out = tmp_path / ".out"

@@ -97,11 +97,15 @@ def bench(
     scenario: Annotated[str, typer.Argument(help="A TOML file, or a built-in scenario such as new-domain-reduced.")],
     data: Annotated[Path, typer.Option(exists=True, file_okay=False, help="The folder that holds the tasks' folders.")],
     arch: Annotated[
-        list[str] | None, typer.Option(help="fcn8s, or an smp DECODER[:ENCODER]. Default: deeplabv3plus:tu-resnet18.")
+        list[str] | None,
+        typer.Option(help="fcn8s, plain-unet, dinov2 or an smp DECODER[:ENCODER]. Default: deeplabv3plus."),
     ] = None,
     method: Annotated[
         list[str] | None,
-        typer.Option(help="default, joint, thesis, multitask, offline or any plugin, beside finetune and frozen."),
+        typer.Option(help="default, checkpoint, offline, multitask or any plugin, beside finetune and frozen."),
+    ] = None,
+    rates: Annotated[
+        list[float] | None, typer.Option(help="Multiples of the learning rate to choose from. Default: 1 3 10.")
     ] = None,
     seeds: Annotated[list[int] | None, typer.Option(help="Default: 0.")] = None,
     order: Annotated[list[str] | None, typer.Option(help="Of the scenario's orders, only these.")] = None,
@@ -132,6 +136,7 @@ def bench(
             out,
             architectures=arch or bench.Options.architectures,
             methods=method or (),
+            rates=rates or (),
             seeds=seeds or bench.Options.seeds,
             orders=order or (),
             thesis=bool(preset),

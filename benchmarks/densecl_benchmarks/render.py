@@ -27,15 +27,12 @@ title = "Rotation as a continuous domain: rendered meshes"
 single_head = true
 reverse = true
 compare = ["replay"]
+rates = [1]
 
 [training]
 size = [{size}, {size}]
 flip = false
 learning_rate = 1e-3
-
-[methods]
-finetune = {{ norm = "live" }}
-frozen = {{ trains = "head" }}
 
 [[tasks]]
 name = "angle"

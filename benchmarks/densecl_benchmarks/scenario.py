@@ -20,6 +20,7 @@ Share = Annotated[float, msgspec.Meta(ge=0, le=1)]
 Name = Annotated[str, msgspec.Meta(pattern=r"^\w[\w -]*$")]
 Value = Annotated[int, msgspec.Meta(ge=0, le=65535)] | Annotated[str, msgspec.Meta(pattern="^#[0-9a-fA-F]{6}$")]
 OptimizerName = Literal["adamw", "sgd"]
+Shift = Literal["fog", "blur", "noise", "cast"]
 Reader = Literal["masks", "depth", "classes", "views", "voc", "context", "cityscapes", "ade20k", "nyuv2"]
 ONLY_FOR = {"classes": "masks", "values": "masks", "void": "masks", "scale": "depth", "sbd": "voc"}
 
@@ -44,6 +45,9 @@ class Task(Table, frozen=True):
     part: tuple[Count, Count] = (1, 1)
     copy: str | None = None
     angles: tuple[int, ...] = ()
+    files: str = "*"
+    last: Count | None = None
+    shift: Shift | None = None
 
     def __post_init__(self) -> None:
         _require((self.steps is None) != (self.epochs is None), "give either `steps` or `epochs`")
@@ -82,13 +86,20 @@ class Recipe(Table, frozen=True):
 
 
 class Method(Table, frozen=True):
-    regularizers: dict[str, dict[str, Any]] = {}
+    regularizers: dict[str, dict[str, Any]] | Literal["default"] = {}
     branch: bool = False
     norm: Literal["frozen", "live"] = "frozen"
     balance: Share | None = None
     trains: Literal["all", "head", "every task", "together"] = "all"
     background: bool = True
-    rates: Annotated[tuple[Rate, ...], msgspec.Meta(min_length=1)] = (1.0,)
+    rates: tuple[Rate, ...] = ()
+    old_data: bool = True
+    exact: bool = False
+
+    @property
+    def named(self) -> dict[str, dict[str, Any]]:
+        """The regularizers that it names, with their options."""
+        return {} if self.regularizers == "default" else self.regularizers
 
 
 class Scenario(Table, frozen=True):
@@ -97,6 +108,7 @@ class Scenario(Table, frozen=True):
     training: Recipe = Recipe()
     methods: dict[str, Method] = {}
     compare: tuple[str, ...] = ("default",)
+    rates: Annotated[tuple[Rate, ...], msgspec.Meta(min_length=1)] = (1.0, 3.0, 10.0)
     balances: tuple[Share, ...] = ()
     single_head: bool = False
     disjoint: bool = False

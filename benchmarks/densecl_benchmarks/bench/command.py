@@ -4,7 +4,6 @@ import dataclasses
 import functools
 import itertools
 import os
-from collections.abc import Sequence
 from pathlib import Path
 
 import msgspec
@@ -24,9 +23,10 @@ from ..evaluation import MEASURES
 from ..scenario import Method, Recipe, Scenario, read_scenario
 from ..storage import claimed
 from . import orders, report, schedule, tables
-from .methods import BASELINE, METHODS, find_method, paced, with_thesis_recipe
+from .methods import BASELINE, find_method, with_thesis_recipe
 from .networks import Architecture
 from .options import Options
+from .rates import Start
 from .results import Results, TaskFacts
 from .run import Run, wrapped
 
@@ -41,15 +41,21 @@ def bench(name: str, options: Options) -> dict[str, Results]:
     chosen = dict.fromkeys(Architecture.parse(each, pretrained=options.pretrained) for each in options.architectures)
     for seed in options.seeds:
         densecl.check_number("seed", seed, 0, 2**32, whole=True)
+    rates = tuple(options.rates or scenario.rates)
+    for rate in rates:
+        densecl.check_number("rate", rate, 1e-9, 1e9)
+    reported = _orders(scenario, recipe, options)
+    held_out = _held_out(scenario, recipe, options) if any((each.rates or rates)[1:] for _, each in methods) else {}
     validation = "a fifth of the training split" if options.holdout else "the validation split"
     folder, experiments = options.out / Path(name).stem, {}
     console = Console(markup=False, highlight=False, emoji=False)
-    for order, tasks in _orders(scenario, recipe, options).items():
-        branched = {each: _every_head_gets_a_branch(each, tasks, recipe, options.weights) for each in chosen}
+    for order, tasks in reported.items():
         results = Results(scenario.title or Path(name).stem, list(map(_facts, tasks)), recipe, validation, device.type)
-        start = functools.partial(Run, tasks, recipe=recipe, rate=0, seed=0, device=device, store=options.out / "runs")
+        for each in chosen:  # so that one that cannot be built fails before any training
+            dataclasses.replace(each, pretrained=False).build(tasks[0], recipe, options.weights)
+        run = functools.partial(Run, tasks, recipe=recipe, rate=0, seed=0, device=device, store=options.out / "runs")
         starts = [
-            (label, start(each, method=paced(method, branched=branched[each]), weights=options.weights))
+            Start(label, run(each, method=method, weights=options.weights), held_out.get(order, ()), rates)
             for each, (label, method) in itertools.product(chosen, methods)
         ]
         if schedule.place()[1] > 1:
@@ -70,6 +76,8 @@ def _show(by_order: dict[str, Results], console: Console) -> None:
     first = next(iter(by_order.values()))
     for name in first.architectures:
         found = {f"{name} {order}": tables.summary(results, name) for order, results in by_order.items()}
+        if (shares := tables.shares(first, name)).header[1:] and len(by_order) == 1:
+            found[f"{name}, shares of the controls"] = shares
         if len(by_order) > 1:
             found[f"{name}, earlier tasks by order"] = orders.comparison(by_order, name)
         for title, table in found.items():
@@ -101,28 +109,15 @@ def _methods(scenario: Scenario, options: Options) -> list[tuple[str, Method]]:
     return methods
 
 
-def _every_head_gets_a_branch(
-    architecture: Architecture, tasks: Sequence[TaskData], recipe: Recipe, weights: Path | None
-) -> bool:
-    """This builds the network, so one that cannot be built fails before any training."""
-    first, *later = tasks
-    model, head = dataclasses.replace(architecture, pretrained=False).build(first, recipe, weights)
-    if any(first.head in (each.head, each.task.copy) for each in later):
-        return False
-    cl = wrapped(model, {"first": head}, METHODS["default"])
-    cl.add_head("later", 2)
-    return bool(cl.heads["later"].capacity)
-
-
 def _without_layers(method: Method) -> Method:
     """Regularizers that name a model's layers can only be checked on that model."""
     known = densecl.plugins().regularizers
     plain = {
         name: options
-        for name, options in method.regularizers.items()
+        for name, options in method.named.items()
         if not ("layers" in options or (name in known and known[name].layers))
     }
-    return msgspec.structs.replace(method, regularizers=plain)
+    return msgspec.structs.replace(method, regularizers=plain) if method.named else method
 
 
 def _device(name: str | None) -> torch.device:
@@ -142,6 +137,16 @@ def _orders(scenario: Scenario, recipe: Recipe, options: Options) -> dict[str, t
             ordered = [tasks[task.name] for task in order]
             found[name] = tuple(on_one_head(ordered, disjoint=scenario.disjoint) if scenario.single_head else ordered)
     return found
+
+
+def _held_out(scenario: Scenario, recipe: Recipe, options: Options) -> dict[str, tuple[TaskData, ...]]:
+    try:
+        return _orders(scenario, recipe, dataclasses.replace(options, holdout=True))
+    except DenseCLError as error:
+        raise DenseCLError(
+            f"Learning rates are chosen on a fifth of the training split, which is too little here: {error} "
+            "Give one rate instead, such as --rates 1."
+        ) from error
 
 
 def _tasks(scenario: Scenario, recipe: Recipe, options: Options) -> dict[str, TaskData]:

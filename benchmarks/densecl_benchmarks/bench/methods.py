@@ -1,5 +1,6 @@
 """The methods and the recipe that go by a name."""
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,14 +10,19 @@ import densecl
 
 from ..scenario import Method, Recipe
 
-BASELINE = "finetune"
-METHODS = {
-    "frozen": Method(trains="head", rates=(10,)),
-    BASELINE: Method(norm="live", background=False, rates=(1, 3, 10)),
-    "multitask": Method(trains="every task", rates=(3,)),
-    "offline": Method(norm="live", trains="together"),
+BASELINE, JOINT_TRAINING = "finetune", "offline"
+_PLAIN = {
+    "frozen": Method(trains="head"),
+    BASELINE: Method(norm="live", background=False),
+    JOINT_TRAINING: Method(norm="live", trains="together"),
+}
+CONTROLS = _PLAIN | {f"{name}+branch": msgspec.structs.replace(each, branch=True) for name, each in _PLAIN.items()}
+METHODS = CONTROLS | {
+    "multitask": Method(trains="every task"),
     "joint": Method({"distill": {}, "ewc": {}}),
-    "default": Method({"distill": {}, "ewc": {}}, branch=True, rates=(10,)),
+    "default": Method("default", branch=True),
+    "exact": Method("default", branch=True, exact=True),
+    "checkpoint": Method("default", branch=True, old_data=False),
 }
 
 # Lokegaonkar, Continual Learning for Deep Dense Prediction, sections 4.1 and 4.4.
@@ -38,8 +44,6 @@ THESIS_RECIPE: dict[str, Any] = {
 _DISTILL = {"strength": 1.0, "regression": "l1"}  # the summed loss makes it a sum over pixels
 _EWC = {"strength": 1e5, "fisher": "empirical"}
 THESIS_METHODS = {
-    "frozen": Method(trains="head"),
-    "multitask": Method(trains="every task"),
     "l2": Method({"l2": {"scope": "shared"}}),
     "ewc": Method({"ewc": _EWC | {"scope": "shared"}}),
     "distill": Method({"distill": _DISTILL}),
@@ -52,20 +56,12 @@ def with_thesis_recipe(recipe: Recipe) -> Recipe:
 
 
 def find_method(name: str, own: Mapping[str, Method], *, thesis: bool) -> Method:
-    """One of the scenario's `own`, a built-in one, or installed plugins joined by "+"."""
+    """One of the scenario's `own`, a built-in one, or installed plugins joined by "+". "@3" after it sets its rate."""
     known = {**METHODS, "thesis": THESIS_METHODS["joint"], **(THESIS_METHODS if thesis else {}), **own}
+    if name not in known and (fixed := re.fullmatch(r"(.+)@(\d*\.?\d+)", name)):
+        densecl.check_number(f"The multiple in {name!r}", float(fixed[2]), 1e-9, 1e9)
+        return msgspec.structs.replace(find_method(fixed[1], own, thesis=thesis), rates=(float(fixed[2]),))
     if name not in known:
         for plugin in name.split("+"):
             densecl.check_choice("method", plugin, [*([] if "+" in name else known), *densecl.regularizers()])
     return known.get(name) or Method({plugin: {} for plugin in name.split("+")})
-
-
-def is_default(method: Method) -> bool:
-    """Whether it stands for `wrap` with no regularizers named, at any rate and balance."""
-    return method.regularizers == METHODS["default"].regularizers and method.branch
-
-
-def paced(method: Method, *, branched: bool) -> Method:
-    """The default's high learning rate is for side branches. Without one it would lose the old task."""
-    usual = msgspec.structs.replace(method, balance=None) == METHODS["default"]
-    return msgspec.structs.replace(method, rates=(1,)) if usual and not branched else method

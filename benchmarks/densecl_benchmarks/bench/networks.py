@@ -1,5 +1,6 @@
 """The networks that a scenario can run on."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -15,15 +16,21 @@ from densecl_adapters import FCN8s
 
 from ..data import TaskData
 from ..scenario import OptimizerName, Recipe
+from .unadapted import Dinov2, PlainUNet
 
-DECODERS = ["fcn8s", *smp.MODEL_ARCHITECTURES_MAPPING]
+OWN: dict[str, Callable[[int, bool], nn.Module]] = {
+    "fcn8s": FCN8s,
+    "plain-unet": lambda channels, _: PlainUNet(channels),
+    "dinov2": Dinov2,
+}
+DECODERS = [*OWN, *smp.MODEL_ARCHITECTURES_MAPPING]
 FIRST_RATES, LATER_RATES = {"adamw": 1e-3, "sgd": 0.05}, {"adamw": 2e-4, "sgd": 0.01}
-VGG_PACE = 0.2  # it has no normalisation layers
+PACES = {"fcn8s": 0.2, "dinov2": 0.1}  # networks without BatchNorm need lower rates
 
 
 @dataclass(frozen=True)
 class Architecture:
-    """FCN8s, or an smp decoder on an encoder. For class folders it is the encoder alone, as a timm classifier."""
+    """One of `OWN`, or an smp decoder on an encoder. For class folders it is the encoder alone, from timm."""
 
     decoder: str
     encoder: str = "tu-resnet18"
@@ -33,8 +40,8 @@ class Architecture:
     def parse(cls, text: str, *, pretrained: bool) -> Architecture:
         decoder, _, encoder = text.partition(":")
         densecl.check_choice("architecture", decoder.lower(), DECODERS)
-        if encoder and decoder.lower() == "fcn8s":
-            raise densecl.DenseCLError("FCN8s is built on VGG16, and takes no encoder.")
+        if encoder and decoder.lower() in OWN:
+            raise densecl.DenseCLError(f"{decoder} has an encoder of its own, and takes no other.")
         if encoder and not encoder.startswith("tu-"):
             densecl.check_choice("encoder", encoder, smp.encoders.get_encoder_names())
         elif encoder and not timm.is_model(encoder.removeprefix("tu-")):
@@ -42,11 +49,11 @@ class Architecture:
         return cls(decoder.lower(), encoder or cls.encoder, pretrained)
 
     def __str__(self) -> str:
-        return self.decoder if self.decoder == "fcn8s" else f"{self.decoder}:{self.encoder}"
+        return self.decoder if self.decoder in OWN else f"{self.decoder}:{self.encoder}"
 
     def learning_rate(self, recipe: Recipe, *, first: bool) -> float:
         optimizer: OptimizerName = recipe.first_optimizer if first else recipe.optimizer
-        usual = (FIRST_RATES if first else LATER_RATES)[optimizer] * (VGG_PACE if self.decoder == "fcn8s" else 1)
+        usual = (FIRST_RATES if first else LATER_RATES)[optimizer] * PACES.get(self.decoder, 1)
         return (recipe.first_learning_rate if first else recipe.learning_rate) or usual
 
     def build(self, data: TaskData, recipe: Recipe, weights: Path | None) -> tuple[nn.Module, densecl.Head]:
@@ -64,14 +71,16 @@ class Architecture:
 
     def _create(self, data: TaskData, recipe: Recipe, *, pretrained: bool) -> tuple[nn.Module, str | nn.Module]:
         if data.task.kind == "classification":
+            if self.decoder in OWN.keys() - {"fcn8s"}:
+                raise ValueError("it is for dense tasks")
             name = "vgg16.tv_in1k" if self.decoder == "fcn8s" else self.encoder.removeprefix("tu-")
             model = timm.create_model(name, pretrained=pretrained, num_classes=data.channels)
             return model, model.get_classifier()
-        if self.decoder != "fcn8s":
+        if self.decoder not in OWN:
             weights = (self.encoder.startswith("tu-") or "imagenet") if pretrained else None
             return smp.create_model(self.decoder, self.encoder, weights, classes=data.channels), "segmentation_head"
-        model = FCN8s(data.channels, pretrained)
-        if max(recipe.size) < 224:
+        model = OWN[self.decoder](data.channels, pretrained)
+        if isinstance(model, FCN8s) and max(recipe.size) < 224:
             model.fc6[0].__class__ = model.fc7[0].__class__ = MatrixConvolution
         return model, "head"
 

@@ -14,6 +14,7 @@ class Options:
     out: Path = Path("densecl-bench")
     architectures: Sequence[str] = ("deeplabv3plus",)
     methods: Sequence[str] = ()
+    rates: Sequence[float] = ()
     seeds: Sequence[int] = (0,)
     orders: Sequence[str] = ()
     thesis: bool = False

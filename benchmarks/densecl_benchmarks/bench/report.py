@@ -46,6 +46,7 @@ def write(experiments: Mapping[str, Experiment], path: Path) -> None:
 
 def _parts(name: str, results: Results, tasks: Sequence[TaskData], predictions: Predictions) -> list[Part]:
     parts: list[Part] = [tables.summary(results, name), _picture("Trade-off", figures.trade_off(results, name))]
+    parts += [shares] if (shares := tables.shares(results, name)).rows else []
     parts += [tables.transfer(results, name), tables.task_by_task(results, name), *tables.by_class(results, name)]
     own = {label: found for (architecture, label), found in predictions.items() if architecture == name}
     for data in (tasks[index] for index in tables.some_tasks(len(tasks))):

@@ -13,8 +13,11 @@ from densecl import metrics
 from ..evaluation import Score
 from ..scenario import Recipe
 from ..storage import replacing
-from .methods import BASELINE
+from .methods import BASELINE, CONTROLS, JOINT_TRAINING
 from .run import Outcome
+from .scoring import ALL
+
+GAIN = f"share of {JOINT_TRAINING}'s gain"
 
 
 class TaskFacts(msgspec.Struct):
@@ -27,7 +30,7 @@ class TaskFacts(msgspec.Struct):
 
 
 class Entry(msgspec.Struct):
-    """One run. `tried` has the new tasks' scores at each learning rate, if this seed chose between several."""
+    """One run. `tried` has the new tasks' held-out scores at each rate, if this seed chose between several."""
 
     architecture: str
     method: str
@@ -84,15 +87,28 @@ class Results(msgspec.Struct):
         learned = entry.learned_scores()
         matrix = [self.percentages((score.value for score in row), learned) for row in entry.outcome.scores]
         summary = {"kept": statistics.fmean(matrix[-1][:-1])}
-        for other in self.groups(entry.architecture).get(BASELINE, []):
-            if other.seed == entry.seed and not other.outcome.diverged:
-                summary["learned"] = statistics.fmean(self.percentages(learned, other.learned_scores())[1:])
+        for other in self.runs:
+            alike = (other.architecture, other.seed) == (entry.architecture, entry.seed)
+            if alike and other.method in CONTROLS and not other.outcome.diverged:
+                summary |= self._shares(entry, other)
         summary["forgetting"] = metrics.forgetting(matrix)
         summary["backward transfer"] = metrics.backward_transfer(matrix)
         if entry.alone:
             over_alone = [self.percentages((score.value for score in row), entry.alone) for row in entry.outcome.scores]
             summary["forward transfer"] = metrics.forward_transfer(over_alone, [100] * len(matrix))
         return {name: value if math.isfinite(value) else None for name, value in summary.items()}
+
+    def _shares(self, entry: Entry, control: Entry) -> dict[str, float]:
+        """Of the control's scores on the new tasks or, on a grown head, of its mIoU over all classes."""
+        ours, theirs = entry.learned_scores(), control.learned_scores()
+        share = statistics.fmean(self.percentages(ours, theirs)[1:])
+        shares = {"learned": share} if control.method == BASELINE else {}
+        if ALL in (last := entry.outcome.scores[-1][0].measures):
+            share = 100 * metrics.ratio(last[ALL], control.outcome.scores[-1][0].measures[ALL], error=False)
+        if control.method == JOINT_TRAINING and (before := entry.outcome.unlearned):
+            gained, possible = (sum(each[1:]) - sum(before) for each in (ours, theirs))
+            shares[GAIN] = 100 * gained / possible if possible else math.nan
+        return shares | {f"share of {control.method}": share}
 
     def write(self, folder: Path) -> None:
         with replacing(folder / "results.json") as partial:

@@ -24,7 +24,6 @@ from ..evaluation import Score, predict
 from ..scenario import Method, Recipe
 from ..storage import claimed, contents, fingerprint, made_from, replacing, stamp
 from ..training import Diverged, Training, make_optimizer, steps_an_epoch
-from .methods import is_default
 from .networks import Architecture
 from .scoring import scores
 
@@ -34,18 +33,25 @@ FIRST_TASK = Method(norm="live")
 
 
 class Outcome(msgspec.Struct):
-    """`scores[i][j]` is task j's score after learning task i. A run that diverged ends early."""
+    """`scores[i][j]` is task j's score after learning task i. A run that diverged ends early.
+
+    `unlearned` has the later tasks' scores after the first, if they are all new domains of its head.
+    """
 
     scores: list[list[Score]] = []
     seconds: float = 0.0
     loading_seconds: float = 0.0
     diverged: bool = False
+    unlearned: list[float] = []
     format: int = 1
 
 
 @dataclass(frozen=True)
 class Run:
-    """A run of one task trains the network itself. A longer one starts from that run's result, or from `weights`."""
+    """A run of one task trains the network itself. A longer one starts from that run's result, or from `weights`.
+
+    A `trial` only serves to choose a learning rate, so it keeps no weights.
+    """
 
     tasks: tuple[TaskData, ...]
     architecture: Architecture
@@ -56,25 +62,30 @@ class Run:
     device: torch.device
     store: Path
     weights: Path | None = None
+    trial: bool = False
 
     def alone(self, task: TaskData) -> Run:
         """The run that trains a fresh network on `task`. All methods and scenarios share it."""
         later: dict[str, Any] = {"optimizer": "adamw", "learning_rate": None, "warm_start": 0.0}
         recipe = msgspec.structs.replace(self.recipe, **later)
         rate = self.architecture.learning_rate(recipe, first=True)
-        return dataclasses.replace(self, tasks=(task,), recipe=recipe, method=FIRST_TASK, rate=rate, weights=None)
+        return Run((task,), self.architecture, recipe, FIRST_TASK, rate, self.seed, self.device, self.store)
 
     @functools.cached_property
     def folder(self) -> Path:
         tasks = [(each.fingerprint, each.task.name, self._steps(each), each.task.copy) for each in self.tasks]
         method = msgspec.structs.replace(self.method, rates=(1,))
         known = densecl.plugins().regularizers
-        defaults = {name: known[name].options() for name in method.regularizers if name in known}
+        defaults = {name: known[name].options() for name in method.named if name in known}
+        if method.regularizers == "default":
+            defaults = {name: each.options() for name, each in densecl.wrap(nn.Linear(1, 1)).regularizers.items()}
         start = self.weights and stamp(self.weights)
-        key = fingerprint(tasks, self.architecture, self.recipe, method, defaults, f"{self.rate:.6g}", self.seed, start)
+        later = [("old_data", True), ("exact", False)]  # runs in format 1 have no such keys
+        how = {key: value for key, value in msgspec.structs.asdict(method).items() if (key, value) not in later}
+        key = fingerprint(tasks, self.architecture, self.recipe, how, defaults, f"{self.rate:.6g}", self.seed, start)
         weights = self.weights and contents([self.weights], self.store.parent / "cache")
         source = fingerprint(normalisation(), weights)
-        return made_from(self.store / f"{self.architecture.decoder}-{key}", source)
+        return made_from(self.store / f"{self.architecture.decoder}-{key}{'-trial' * self.trial}", source)
 
     @property
     def checkpoint(self) -> Path:
@@ -108,6 +119,8 @@ class Run:
             outcome = msgspec.json.decode(saved["outcome"], type=Outcome)
         elif not self._from_scratch:
             outcome.scores.append(scores(cl, self.tasks[:1], self.recipe.batch))
+            if len({(each.head, each.channels) for each in self.tasks}) == 1:
+                outcome.unlearned = [each.value for each in scores(cl, self.tasks[1:], self.recipe.batch)]
         while (index := len(outcome.scores)) < len(self.tasks):
             try:
                 self._learn(cl, index, outcome, saved, f"{label}: {self.tasks[index].task.name}")
@@ -116,14 +129,15 @@ class Run:
                     raise
                 return msgspec.structs.replace(outcome, diverged=True)
             saved = None
-        self._keep(cl)
+        if not self.trial:
+            self._keep(cl)
         return outcome
 
     @property
     def _from_scratch(self) -> bool:
         """A method that watches training must see the first task's too."""
         known = densecl.plugins().regularizers
-        watches = self.weights is None and any(known[name].watches_training for name in self.method.regularizers)
+        watches = self.weights is None and any(known[name].watches_training for name in self.method.named)
         return len(self.tasks) == 1 or self.method.trains == "together" or watches
 
     def _learner(self) -> densecl.Learner:
@@ -183,17 +197,26 @@ class Run:
         return taught
 
     def _begin_task(self, cl: densecl.Learner, index: int, seed: int) -> None:
-        ended, data = self.tasks[index - 1], self.tasks[index]
-        if self.method.trains != "together":
+        ended, data, method = self.tasks[index - 1], self.tasks[index], self.method
+        together = method.trains == "together"
+        if not together:
             torch.manual_seed(seed)
             shuffled = ended.train[np.random.default_rng(seed).permutation(len(ended.train))]
-            cl.consolidate(_Loader(shuffled, self.recipe, self.device), ended.head)
+            cl.consolidate(_Loader(shuffled, self.recipe, self.device) if method.old_data else None, ended.head)
         torch.manual_seed(seed)  # so that every method starts from the same head
-        copied, branch = data.task.copy, self.method.branch
+        copied, kind, exact = data.task.copy, data.task.kind, method.exact or None
+        # densecl gives capacity unasked only with regularizers, and to new classes only if they are exact.
+        asked = "side-branch" if method.branch and not copied and kind != "classification" else None
         if data.head not in cl.heads:
-            cl.add_head(data.head, data.channels, data.task.kind, like=copied, copy=copied is not None, branch=branch)
-        elif data.channels > ended.channels:
-            cl.add_classes(data.head, data.channels - ended.channels)
+            own: dict[str, Any] = {"branch": method.branch} if method.regularizers else {"capacity": asked}
+            cl.add_head(data.head, data.channels, kind, like=copied, copy=copied is not None, exact=exact, **own)
+        elif count := (self.tasks[-1] if together else data).channels - (cl.heads[data.head].channels or 0):
+            own = {"capacity": asked, "exact": exact or (bool(asked) and method.trains == "head")}
+            own = {"exact": exact} if method.regularizers == "default" else own
+            if together and asked:
+                cl.consolidate()  # capacity is for classes that come after a task's end
+                own["background"] = None
+            cl.add_classes(data.head, count, **own)
 
     def _save_progress(self, cl: densecl.Learner, optimizer: Optimizer, done: int, outcome: Outcome) -> None:
         state = {"learner": cl.state_dict(), "optimizer": optimizer.state_dict(), "done": done}
@@ -211,7 +234,7 @@ class Run:
 
 
 def wrapped(model: nn.Module, heads: dict[str, densecl.Head], method: Method) -> densecl.Learner:
-    regularizers = ... if is_default(method) else method.regularizers
+    regularizers = ... if method.regularizers == "default" else method.named
     return densecl.wrap(model, heads, regularizers, norm=method.norm, balance=method.balance, trained=False)
 
 

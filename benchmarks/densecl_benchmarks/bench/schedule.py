@@ -1,10 +1,7 @@
 """Which runs a method needs, and which process does them."""
 
 import dataclasses
-import itertools
-import math
 import os
-import statistics
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
@@ -13,17 +10,17 @@ from rich.console import Console
 from ..storage import claimed
 from . import report, tables
 from .options import Options
+from .rates import Start
 from .results import Entry, Results
 from .run import Run
-from .scoring import ALL
 
-Starts = Sequence[tuple[str, Run]]  # a run for each method and network, still without its seed and rate
+Starts = Sequence[Start]
 
 
 def run_all(starts: Starts, results: Results, options: Options, folder: Path, console: Console) -> report.Predictions:
     pictured: dict[tuple[str, str], Run] = {}
-    for label, start in starts:
-        for run, entry in _seeds(start, label, results, options):
+    for start in starts:
+        for run, entry in _seeds(start, results, options):
             results.add(entry)
             if not entry.outcome.diverged:
                 pictured.setdefault((entry.architecture, entry.label), run)
@@ -46,30 +43,26 @@ def take_a_share(starts: Starts, results: Results, options: Options) -> None:
         for run in list({each.folder: each for each in runs}.values())[rank::ranks]:
             run.outcome(f"rank {rank}")
 
-    seeded = [dataclasses.replace(start, seed=seed) for _, start in starts for seed in options.seeds]
+    first = options.seeds[0]
+    trials = [start.trial(rate, first) for start in starts for rate in start.rates() if start.rates()[1:]]
+    seeded = [dataclasses.replace(start.run, seed=seed) for start in starts for seed in options.seeds]
     alone = slice(options.weights is not None, None if options.forward_transfer else 1)
-    deal(run.alone(task) for run in seeded for task in run.tasks[alone])
-    deal(dataclasses.replace(run, rate=rate) for run in seeded if run.seed == options.seeds[0] for rate in _rates(run))
-    best = [next(_seeds(start, label, results, options))[0] for label, start in starts if options.seeds[1:]]
-    deal(dataclasses.replace(run, seed=seed) for run in best for seed in options.seeds[1:])
+    firsts = [run.alone(run.tasks[0]) for run in trials if options.weights is None]
+    deal([*firsts, *(run.alone(task) for run in seeded for task in run.tasks[alone])])
+    deal(trials)
+    best = [dataclasses.replace(start.run, rate=start.choose(first, results)[0]) for start in starts]
+    deal(dataclasses.replace(run, seed=seed) for run in best for seed in options.seeds)
 
 
-def _seeds(start: Run, name: str, results: Results, options: Options) -> Iterator[tuple[Run, Entry]]:
-    """The first seed tries each of the method's learning rates, and the others take its best."""
-    rates = _rates(start)
+def _seeds(start: Start, results: Results, options: Options) -> Iterator[tuple[Run, Entry]]:
+    """The first seed chooses the learning rate for all."""
+    rate, tried = start.choose(options.seeds[0], results)
     for seed in dict.fromkeys(options.seeds):
-        runs = [dataclasses.replace(start, rate=rate, seed=seed) for rate in rates]
-        entries = [_entry(run, name, options) for run in runs]
-        run, best = max(zip(runs, entries, strict=True), key=lambda pair: _merit(pair[1], results))
-        if len(entries) > 1:
-            best.tried = {f"{entry.learning_rate:.2g}": entry.learned_scores()[1:] for entry in entries}
-        rates = [run.rate]
-        yield run, best
-
-
-def _rates(run: Run) -> list[float]:
-    first = run.method.trains == "together"
-    return [run.architecture.learning_rate(run.recipe, first=first) * factor for factor in run.method.rates]
+        run = dataclasses.replace(start.run, rate=rate, seed=seed)
+        entry = _entry(run, start.label, options)
+        if seed == options.seeds[0]:
+            entry.tried = {f"{each:.2g}": [row[-1].value for row in tried[each].scores[1:]] for each in tried}
+        yield run, entry
 
 
 def _entry(run: Run, name: str, options: Options) -> Entry:
@@ -80,16 +73,6 @@ def _entry(run: Run, name: str, options: Options) -> Entry:
         later = [run.alone(task).outcome(f"alone, seed {run.seed}").scores[0][0].value for task in run.tasks[1:]]
         entry.alone = [outcome.scores[0][0].value, *later]
     return entry
-
-
-def _merit(entry: Entry, results: Results) -> float:
-    """Ranks like the product of the new tasks' scores, whatever their units; or like the mIoU of a grown head."""
-    if entry.outcome.diverged:
-        return -math.inf
-    if ALL in (last := entry.outcome.scores[-1][0].measures):
-        return last[ALL]
-    shares = results.percentages(entry.learned_scores(), itertools.repeat(1.0))[1:]
-    return statistics.fmean(math.log(share) if share > 0 else -1e9 for share in shares)
 
 
 def _line(entry: Entry) -> str:

@@ -4,7 +4,8 @@ import statistics
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from .results import Entry, Results, TaskFacts
+from .methods import BASELINE, CONTROLS
+from .results import GAIN, Entry, Results, TaskFacts
 from .scoring import ALL, mean
 
 MOST_COLUMNS = 6
@@ -59,6 +60,15 @@ def before_and_after(results: Results, architecture: str) -> Table:
             ]
         )
     return Table("Before and after", header, rows)
+
+
+def shares(results: Results, architecture: str) -> Table:
+    """Of each control that has run, apart from the two that always do."""
+    groups = results.groups(architecture)
+    names = [GAIN, *(f"share of {name}" for name in CONTROLS if name not in (BASELINE, "frozen"))]
+    names = [name for name in names if any(name in each.summary for entries in groups.values() for each in entries)]
+    rows = [[label, *_summaries(entries, names)] for label, entries in groups.items()]
+    return Table("Shares of the controls", ["method", *(f"{name} %" for name in names)], rows if names else [])
 
 
 def transfer(results: Results, architecture: str) -> Table:

@@ -1,7 +1,9 @@
 """From a task's files to its samples."""
 
 import dataclasses
+import fnmatch
 import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,15 +19,18 @@ from .cache import Size, decoded
 from .pictures import VOID
 from .readers import READERS
 from .samples import IGNORED, Samples, TaskData
+from .shifts import shifted
 
 HELD_OUT = 5  # one in so many
+GAP = 3  # frames left out before the `last` ones
+DOMAIN = {"files": "*", "last": None, "shift": None}  # the keys that make a domain of a data set, and their defaults
 
 
 class _Read(NamedTuple):
     classes: list[str]
     samples: Samples
     key: str
-    angles: np.ndarray
+    stems: Sequence[str]
 
 
 def load(
@@ -39,21 +44,28 @@ def load(
     uncropped = round(height / recipe.crop), round(width / recipe.crop)
     memo = {} if memo is None else memo
     reading = msgspec.structs.replace(task, name="", steps=1, epochs=None, keep=(), part=(1, 1), copy=None, angles=())
-    wanted = [(reading, "train", uncropped), (reading, "train" if holdout else "val", recipe.size)]
+    reading = msgspec.structs.replace(reading, **DOMAIN)
+    wanted = [(reading, "train", uncropped), (reading, "train" if holdout or task.last else "val", recipe.size)]
     for key in wanted:
         if key not in memo:
             memo[key] = _split(root, cache, task.name, *key)
     splits: list[_Read] = [memo[key] for key in wanted]
-    train, val = (each.samples[np.isin(each.angles, task.angles)] if task.angles else each.samples for each in splits)
+    train, val = (_chosen(each, task) for each in splits)
+    if task.last:
+        earlier = slice(max(0, len(train) - task.last - GAP))
+        train, val = train[earlier], val[earlier] if holdout else val[-task.last :]
     if holdout:  # in ten runs, since neighbouring files are often frames of one video
         aside = np.arange(len(train)) * min(10 * HELD_OUT, len(train)) // max(1, len(train)) % HELD_OUT == 0
         train, val = train[~aside], val[aside]
-    train, whole_val, names = train[task.part[0] - 1 :: task.part[1]], val, splits[0].classes
+    train = train[task.part[0] - 1 :: task.part[1]]
+    train, val = (shifted(each, task.shift) if len(each) else each for each in (train, val))
+    whole_val, names = val, splits[0].classes
     if task.kind != "regression":
         names, lookup = _classes(task, names)
         train, val = (_relabelled(each, lookup, task) for each in (train, val))
     _check(task, train, val)
-    identity = fingerprint(splits[0].key, splits[1].key, holdout, task.keep, task.part, *task.angles)
+    domain = [(key, getattr(task, key)) for key, usual in DOMAIN.items() if getattr(task, key) != usual]
+    identity = fingerprint(splits[0].key, splits[1].key, holdout, task.keep, task.part, *task.angles, *domain)
     own = tuple(range(len(names)))
     return TaskData(task, task.name, names, own, len(names) or 1, train, val, identity, splits[0].classes, whole_val)
 
@@ -64,14 +76,26 @@ def _split(root: Path, cache: Path, label: str, reading: Task, name: str, size: 
     if not split.examples:
         raise DenseCLError(f"The {name} split in {folder} is empty.")
     try:
-        key = fingerprint(reading, name, size, split.classes, [(ascii(f.parent.name), stamp(f)) for f in split.files])
+        how = {key: value for key, value in msgspec.structs.asdict(reading).items() if key not in DOMAIN}
+        key = fingerprint(how, name, size, split.classes, [(ascii(f.parent.name), stamp(f)) for f in split.files])
         key = made_from(cache / key, contents(split.files, cache)).name  # a copy can keep a file's size and time
     except OSError as error:
         raise DenseCLError(f"Could not read {error.filename}: {error.strerror}.") from error
     images, targets = decoded(split, size, cache / key, f"Reading {label} ({name})")
-    endings = (re.search(r"\d{1,3}$", stem) for stem in split.stems or [""] * len(images))
-    angles = np.array([int(ending[0]) if ending else -1 for ending in endings])
-    return _Read(split.classes, Samples(images, targets, np.arange(len(images))), key, angles)
+    return _Read(
+        split.classes, Samples(images, targets, np.arange(len(images))), key, split.stems or [""] * len(images)
+    )
+
+
+def _chosen(read: _Read, task: Task) -> Samples:
+    """The examples whose file names fit the task's `files` and `angles`."""
+
+    def fits(stem: str) -> bool:
+        ending = re.search(r"\d{1,3}$", stem)
+        at_angle = not task.angles or (ending is not None and int(ending[0]) in task.angles)
+        return at_angle and fnmatch.fnmatchcase(stem, task.files.removeprefix("!")) != task.files.startswith("!")
+
+    return read.samples[np.array(list(map(fits, read.stems)))]
 
 
 def _classes(task: Task, names: list[str]) -> tuple[list[str], np.ndarray]:

@@ -33,10 +33,11 @@ def compare(settings: Settings) -> Iterator[Comparison]:
         title, model = build(name, settings.device)
         count, side = (2, 32) if settings.small else CASES[name]
         images, masks = batch(count, side, settings.device)
+        start = densecl.wrap(copy.deepcopy(model))
+        start.consolidate([images])
+        start.add_head("new", CLASSES)
         for label, stack in stacks.items():
-            cl = densecl.wrap(copy.deepcopy(model))
-            cl.consolidate([images])
-            cl.add_head("new", CLASSES)
+            cl = copy.deepcopy(start)
             with contextlib.ExitStack() as held:
                 held.enter_context(warnings.catch_warnings())
                 warnings.simplefilter("ignore")  # the frameworks' advice on workers and loggers

@@ -1,4 +1,4 @@
-"""A whole training step on a new head: forward, loss, backward and optimizer."""
+"""A whole training step: forward, loss, backward and optimizer."""
 
 import copy
 import functools
@@ -12,22 +12,52 @@ from torch import Tensor, nn
 import densecl
 
 from . import avalanche_peer
-from .models import CLASSES, batch, build
+from .models import CLASSES, MODELS, batch, build
 from .timing import Comparison, Settings, race
 
 CASES = [("deeplab", 8, 256), ("deeplab", 2, 512), ("fcn8s", 1, 350), ("pspnet", 8, 256), ("unet", 8, 128)]
+GPU_CASES = [(name, 8, 512) for name in MODELS] + [("deeplab", 8, 128)]
 PLAIN, FROZEN = "fine-tuning", "fine-tuning, statistics frozen"
-OURS = ("densecl, teacher", "densecl, recorded")
+DOMAIN, EKFAC, EXACT = "default, new domain", "ekfac, new domain", "exact new head"
+OURS = ("distill + ewc, teacher", "distill + ewc, recorded")
 
 
 def compare(settings: Settings) -> Iterator[Comparison]:
-    cases = dict.fromkeys((name, 2, 64) for name, _, _ in CASES) if settings.small else CASES
-    for name, count, side in cases:
+    cases = CASES if settings.device.type == "cpu" else GPU_CASES
+    for name, count, side in dict.fromkeys((name, 2, 64) for name, _, _ in cases) if settings.small else cases:
         if name in settings.models:
-            yield _compare(name, count, side, settings)
+            yield _defaults(name, count, side, settings)
+            yield _with_a_teacher(name, count, side, settings)
 
 
-def _compare(name: str, count: int, side: int, settings: Settings) -> Comparison:
+def _defaults(name: str, count: int, side: int, settings: Settings) -> Comparison:
+    title, plain = build(name, settings.device)
+    images, masks = batch(count, side, settings.device)
+    learners = {
+        label: densecl.wrap(_alias(plain), regularizers="ekfac" if label == EKFAC else ...)
+        for label in (DOMAIN, EKFAC, EXACT)
+    }
+    for cl in learners.values():
+        cl.consolidate([images[:2]])
+    learners[EXACT].add_head("new", CLASSES, exact=True)
+
+    def own_loss(cl: densecl.Learner) -> Tensor:
+        return F.cross_entropy(cl(images)[cl.current], masks) + cl.penalty()
+
+    moments: dict[int, dict[str, Any]] = {}
+    steps = {PLAIN: functools.partial(_step, lambda: F.cross_entropy(plain(images), masks), _optimizer(plain, moments))}
+    for label, cl in learners.items():
+        steps[label] = functools.partial(_step, functools.partial(own_loss, cl), _optimizer(cl, moments))
+    comparison = race("step", f"{title}, {count}×{side}², the defaults", steps, settings)
+    for label in learners:
+        comparison.time_ratio(label, PLAIN)
+    for label in (DOMAIN, EKFAC):
+        held, weights = (sum(each.nbytes for each in part.state_dict().values()) for part in (learners[label], plain))
+        comparison.ratios[f"state held, {label} / weights"] = held / weights - 1
+    return comparison
+
+
+def _with_a_teacher(name: str, count: int, side: int, settings: Settings) -> Comparison:
     title, model = build(name, settings.device)
     images, masks = batch(count, side, settings.device)
     live, recorded = _learner(model, images), _learner(model, images)
@@ -53,7 +83,7 @@ def _compare(name: str, count: int, side: int, settings: Settings) -> Comparison
     moments: dict[int, dict[str, Any]] = {}
     steps = {label: functools.partial(_step, losses[label], _optimizer(trained[label], moments)) for label in losses}
 
-    comparison = race("step", f"{title}, {count}×{side}²", steps, settings)
+    comparison = race("step", f"{title}, {count}×{side}², a copied head", steps, settings)
     times = {label: result.best_ms for label, result in comparison.results.items()}
     for ours in OURS:
         comparison.time_ratio(ours, PLAIN)
@@ -81,7 +111,7 @@ def _optimizer(module: nn.Module, moments: dict[int, dict[str, Any]]) -> torch.o
 
 def _learner(model: nn.Module, images: Tensor) -> densecl.Learner:
     """With a copied head, which is the same as the peers'."""
-    cl = densecl.wrap(_alias(model))
+    cl = densecl.wrap(_alias(model), regularizers=["distill", "ewc"])
     cl.consolidate([images[:2]])
     cl.add_head("new", CLASSES, copy=True)
     return cl
