@@ -31,7 +31,7 @@ def main(folder: Path, epochs: int, log_with: str | None = None) -> torch.nn.Mod
     cl = densecl.wrap(model.to(accelerator.device))  # densecl
     cl.consolidate(old_loader)  # densecl
     cl.add_head("depth", 1, kind="regression")  # densecl
-    optimizer = torch.optim.AdamW(cl.parameters(), 2e-3)
+    optimizer = torch.optim.AdamW(cl.parameters(), 6e-4)
     prepared, optimizer, loader = accelerator.prepare(cl, optimizer, loader)
 
     done = max((int(path.name) for path in folder.glob("[0-9]*")), default=0)

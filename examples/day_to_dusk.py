@@ -21,6 +21,8 @@ import densecl
 
 SIZE, CLASSES, VOID, BATCH = (168, 126), 11, 11, 4
 MEAN, DEVIATION = torch.tensor([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]])[..., None, None]
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+HEADS = {"main": densecl.Head(ignore_index=VOID)}
 Frames = tuple[Tensor, Tensor]
 
 
@@ -42,7 +44,8 @@ def read(paths: list[Path]) -> Frames:
     images = [np.asarray(Image.open(path).resize(SIZE, Image.Resampling.BILINEAR)) for path in paths]
     masks = [Image.open(path.parents[1] / "masks" / f"{path.stem}.png") for path in paths]
     labels = np.stack([np.asarray(each.resize(SIZE, Image.Resampling.NEAREST)) for each in masks])
-    return (torch.tensor(np.stack(images)).movedim(3, 1) / 255 - MEAN) / DEVIATION, torch.tensor(labels).long()
+    pixels = (torch.tensor(np.stack(images)).movedim(3, 1) / 255 - MEAN) / DEVIATION
+    return pixels.to(DEVICE), torch.tensor(labels).long().to(DEVICE)
 
 
 def batches(frames: Frames) -> list[Frames]:
@@ -70,7 +73,8 @@ def main() -> None:
     arguments = parser.parse_args()
     frames = sorted((arguments.data / "camvid" / "train" / "images").glob("*.jpg"))
     dusk = [path for path in frames if path.name.startswith("0001TP")]
-    day_train, dusk_train = read([path for path in frames if path not in dusk]), read(dusk[:42])
+    day = [path for path in frames if path not in dusk]
+    day_train, day_held_out, dusk_train = read(day[:-40]), read(day[-30:]), read(dusk[:42])
     # Frames that neighbour the training ones are left out.
     checks = {
         "day": read(sorted((arguments.data / "camvid" / "val" / "images").glob("*.jpg"))),
@@ -78,17 +82,20 @@ def main() -> None:
     }
 
     torch.manual_seed(0)
-    before = Street()
+    before = Street().to(DEVICE)
     train(before, day_train, arguments.steps[0])
     tuned, protected = copy.deepcopy(before), copy.deepcopy(before)
     train(tuned, dusk_train, arguments.steps[1])
 
-    cl = densecl.wrap(protected)
+    cl = densecl.wrap(protected, HEADS)
     cl.consolidate(batches(day_train))
     train(protected, dusk_train, arguments.steps[1], cl.penalty)
 
-    for name, model in {"before": before, "fine-tuning": tuned, "densecl": protected}.items():
-        scorer = densecl.wrap(copy.deepcopy(model), {"main": densecl.Head(ignore_index=VOID)}, ())
+    models = {"before": before, "fine-tuning": tuned, "densecl": copy.deepcopy(protected), "keep(0.99)": protected}
+    cl.keep(0.99, {"main": batches(day_held_out)})
+
+    for name, model in models.items():
+        scorer = densecl.wrap(copy.deepcopy(model), HEADS, ())
         scores = {light: densecl.evaluate(scorer, {"main": batches(each)})["main"] for light, each in checks.items()}
         print(f"{name:12}", *(f"{light} mIoU {100 * each['mIoU']:.1f}" for light, each in scores.items()), sep="  ")
 

@@ -21,7 +21,7 @@ from densecl_benchmarks.evaluation import score
 from densecl_benchmarks.scenario import read_scenario
 from densecl_benchmarks.training import Training, make_optimizer
 
-RATES = {"adamw": 2e-4, "sgd": 0.02}
+RATES = {"adamw": 6e-4, "sgd": 0.02}
 
 
 def main(options: argparse.Namespace, cache: Path) -> None:
