@@ -104,7 +104,7 @@ def test_learns_a_new_head_and_new_classes_then_saves_and_exports(case, tmp_path
             loss.backward()
             optimizer.step()
         assert loss.isfinite()
-        assert [term > 0 for term in cl.terms.values()] == 2 * [not cl.heads[head].detached]
+        assert [cl.terms[name] > 0 for name in ("distill", "ewc")] == 2 * [not cl.heads[head].detached]
     assert all(torch.equal(case.model.get_buffer(name)[: len(each)], each) for name, each in statistics.items())
 
     outputs = cl.eval()(x)
@@ -118,6 +118,16 @@ def test_learns_a_new_head_and_new_classes_then_saves_and_exports(case, tmp_path
         assert_near(case.predicted(plain), output)
         assert not any("densecl" in repr((type(each), vars(each))) for each in plain.modules())
     assert fresh.penalty().item() == pytest.approx(cl.penalty().item(), rel=1e-5)
+
+
+def test_a_checkpoint_alone_is_protected(case):
+    cl = case.cl.eval()
+    cl.consolidate()
+    disturb(cl, 0.003)
+    cl(case.x)
+    cl.penalty().backward()
+    assert cl.terms["restyle"] > 0
+    assert all(each.grad.isfinite().all() for each in cl.parameters() if each.grad is not None)
 
 
 @pytest.mark.parametrize("name", ["user-signal-1d", "timm-vit", "monai-unet-3d", "hf-segformer", "peft-segformer"])

@@ -33,7 +33,7 @@ def test_only_strengths_that_are_left_to_densecl_follow_what_is_learned():
     for change, wanted in changes:
         for cl in (usual, named, assigned):
             change(cl)
-        assert list(map(strengths, (usual, named, assigned))) == [wanted, [1, 2000], [wanted[0], 7]]
+        assert list(map(strengths, (usual, named, assigned))) == [[*wanted, 0], [1, 2000], [wanted[0], 7, 0]]
     assert "chosen by densecl: the shared layers must make room" in repr(usual)
     assert "chosen" not in repr(named)
 
@@ -47,7 +47,7 @@ def test_a_checkpoint_alone_is_protected_also_after_later_tasks_with_data():
         assert cl.penalty() < 1e-6
         disturb(cl)
         cl(images())
-        assert cl.penalty() > 0 and cl.terms["distill"] > 0
+        assert cl.penalty() > 0 and cl.terms["restyle"] > 0
 
 
 class Volume(nn.Module):

@@ -77,13 +77,23 @@ def test_value_and_gradient_match_the_brute_force(name, monkeypatch, device):
 
 
 def test_it_predicts_the_divergence_that_a_small_change_of_one_layer_causes():
-    cl, x = densecl.wrap(Net().eval(), regularizers={"ekfac": {"strength": 1, "samples": None}}), images(1024)
+    options = {"strength": 1, "samples": None, "temperature": 1}
+    cl, x = densecl.wrap(Net().eval(), regularizers={"ekfac": options}), images(1024)
     cl.consolidate(x.split(64))
     before, ratios = copy.deepcopy(cl.model), []
     for _ in range(10):
         cl.model.head.weight.data = before.head.weight.data + 0.003 * torch.randn(3, 4, 1, 1)
         ratios.append(cl.penalty().item() / (2 * kl(cl.model(x), before(x)).mean().item()))
     assert all(0.75 < each < 1.33 for each in ratios), ratios
+
+
+def test_a_temperature_gives_the_fisher_of_the_softened_probabilities():
+    model, x = nn.Conv2d(3, 4, 1).double(), 4 * torch.randn(2048, 3, 2, 2).double()
+    cl = densecl.wrap(model, regularizers={"ekfac": {"samples": None, "temperature": 3}})
+    cl.consolidate(x.split(64))
+    softened = (model(x) / 3).softmax(1)
+    wanted = (softened * (1 - softened)).mean((0, 2, 3))
+    torch.testing.assert_close(cl.regularizers["ekfac"].importance["model.bias"], wanted, rtol=0.3, atol=0)
 
 
 @given(st.lists(st.integers(1, 4), min_size=2, max_size=5), st.integers(0, 99))

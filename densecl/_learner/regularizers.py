@@ -33,7 +33,7 @@ class Regularizers(Mapping[str, Regularizer]):
     def __init__(self, selection: Selection | EllipsisType | None) -> None:
         """With `...`, they are the default ones until a checkpoint brings its own."""
         self._by_name: dict[str, Regularizer] = {}
-        for regularizer in instances(list(_default_choice([]).strengths) if selection is ... else selection):
+        for regularizer in instances(list(_default_choice([], []).strengths) if selection is ... else selection):
             if regularizer.name in self._by_name:
                 raise DenseCLError(f"Regularizer {regularizer.name!r} is given twice. Keep one.")
             if hasattr(regularizer, "network"):
@@ -114,12 +114,12 @@ class Regularizers(Mapping[str, Regularizer]):
     @property
     def by_default(self) -> bool:
         """Whether these are the ones that densecl chooses."""
-        return self._named is None and list(self) == list(_default_choice([]).strengths)
+        return self._named is None and self.keys() == _default_choice([], list(self)).strengths.keys()
 
     def choose_strengths(self, heads: Iterable[HeadInfo]) -> None:
         """Set the strengths that the user has left to densecl."""
         chosen = [each for each in self.values() if each._arguments.chosen]
-        strengths, self.reason = _default_choice(list(heads)) if chosen else ({}, None)
+        strengths, self.reason = _default_choice(list(heads), list(self)) if chosen else ({}, None)
         for regularizer in chosen:
             regularizer._strength = strengths.get(regularizer.name, regularizer.strength)
 
@@ -202,8 +202,8 @@ def with_a_teacher() -> str:
     return ", ".join(repr(name) for name, each in installed("regularizer").items() if each.needs_teacher)
 
 
-def _default_choice(heads: list[HeadInfo]) -> Choice:
-    choice: Choice | None = registry().call("densecl_default_regularizers", heads=heads)
+def _default_choice(heads: list[HeadInfo], names: list[str]) -> Choice:
+    choice: Choice | None = registry().call("densecl_default_regularizers", heads=heads, names=names)
     if choice is None:
         raise DenseCLError("No installed plugin provides default regularizers. Install densecl with pip, or name some.")
     return choice

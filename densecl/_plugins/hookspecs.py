@@ -40,8 +40,11 @@ class ProviderHooks:
         """The capacity classes that this plugin provides."""
 
     @hookspec(firstresult=True)
-    def densecl_default_regularizers(self, heads: list[HeadInfo]) -> Choice | None:
-        """What to use if `wrap` is given no regularizers. It is asked again for the strengths when the heads change."""
+    def densecl_default_regularizers(self, heads: list[HeadInfo], names: list[str]) -> Choice | None:
+        """What to use if `wrap` is given no regularizers. It is asked again for the strengths when the heads change.
+
+        `names` are those in use: none at `wrap`, and after `load` the checkpoint's.
+        """
 
     @hookspec(firstresult=True)
     def densecl_find_head(self, model: nn.Module) -> Head | None:

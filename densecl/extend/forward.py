@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from densecl._capture.captured_pass import Outputs
+from densecl._capture.captured_pass import CapturedPass, Outputs
 from densecl._capture.network import Network
 from densecl._common.errors import DenseCLError
 from densecl._common.inputs import Inputs
@@ -25,7 +25,24 @@ class Forward:
 
     def __init__(self, network: Network, teacher: Teacher | None, responses: Any = None) -> None:
         self._network, self._teacher, self._responses = network, teacher, responses
+        self._extra: CapturedPass | None = None
         self.targets: dict[str, Tensor] = {}
+
+    @property
+    def _pass(self) -> CapturedPass:
+        return self._extra or self._network.hooks.last_pass()
+
+    def on(self, inputs: Inputs) -> Forward:
+        """The same for an extra pass of the old heads on other `inputs`, in the last pass's mode and precision."""
+        last, other = self._pass, Forward(self._network, self._teacher)
+        old = [head.name for head in self.old_heads]
+        with torch.autocast(self._network.device.type, last.autocast, enabled=last.autocast is not None):
+            extra = self._network.run(inputs.map(Tensor.clone), old)  # a model may normalise its input in place
+        if last.parallel:  # FSDP gathers the weights again once the backward pass reaches the model's output
+            last.parallel.reach(extra.tied(torch.zeros((), device=self._network.device)))
+        extra.inputs, extra.parallel = inputs, last.parallel
+        other._extra, other.targets = extra, self.targets
+        return other
 
     @property
     def parameters(self) -> dict[str, nn.Parameter]:
@@ -35,30 +52,40 @@ class Forward:
     @property
     def inputs(self) -> Inputs:
         """The pass's arguments."""
-        return self._network.hooks.last_pass().inputs
+        return self._pass.inputs
 
     @property
     def student(self) -> Outputs:
         """What the pass produced."""
-        return self._network.hooks.last_pass().outputs
+        return self._pass.outputs
+
+    @property
+    def teacher_network(self) -> Network:
+        """The consolidated network itself, which must be left as it is."""
+        teacher = self._required_teacher()
+        teacher.follow(self._network)
+        return teacher.network
+
+    def _required_teacher(self) -> Teacher:
+        if self._teacher is None:
+            raise DenseCLError("There is no teacher. Set `needs_teacher = True` on the regularizer.")
+        return self._teacher
 
     @property
     def teacher(self) -> Outputs:
         """The consolidated network's outputs for the same inputs, computed once for all regularizers."""
-        if self._teacher is None:
-            raise DenseCLError("There is no teacher. Set `needs_teacher = True` on the regularizer.")
-        captured = self._network.hooks.last_pass()
+        teacher, captured = self._required_teacher(), self._pass
         if self._responses is not None and not self._network.layers:
-            return as_outputs(self._responses, self._teacher.fingerprint, captured.outputs)
+            return as_outputs(self._responses, teacher.fingerprint, captured.outputs)
         if captured.teacher is None:
-            captured.teacher = self._teacher.respond(self._network, captured)
+            captured.teacher = teacher.respond(self._network, captured)
             captured.frozen_calls.clear()
         return captured.teacher
 
     @property
     def old_heads(self) -> list[HeadInfo]:
         """The consolidated heads. In eval mode, those that run only in training are left out."""
-        captured = self._network.hooks.last_pass()
+        captured = self._pass
         old = [head for head in self._network.heads.values() if head.consolidated]
         ran = [head for head in old if head.name in captured.outputs.scores]
         if len(ran) < len(old) and (captured.training or not ran):
@@ -72,14 +99,14 @@ class Forward:
 
     def over_ranks(self, sums: Tensor) -> Tensor:
         """Sums over this rank's images as sums over the whole batch, under DDP or FSDP. No gradient passes."""
-        parallel = self._network.hooks.last_pass().parallel
+        parallel = self._pass.parallel
         return add_up(sums.detach().clone(), parallel.group) if parallel and torch.is_grad_enabled() else sums.detach()
 
     def gathered[Value](self, value: Value) -> list[Value]:
         """The values of all ranks that share the batch."""
-        parallel = self._network.hooks.last_pass().parallel
+        parallel = self._pass.parallel
         return gathered(value, parallel.group) if parallel and torch.is_grad_enabled() else [value]
 
     def logits(self, head: str) -> Tensor:
         """A head's values before any softmax or sigmoid, at the input's size, in float32 or wider."""
-        return widened(self._network.hooks.last_pass().logits(self._network.head(head).name))
+        return widened(self._pass.logits(self._network.head(head).name))

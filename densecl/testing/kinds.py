@@ -95,7 +95,8 @@ def is_protected_and_saved(name: str) -> None:
             weight.add_(0.1 * torch.randn_like(weight))
     for each in (cl, reloaded(cl, wrap(tiny_model(per_image=head_kind(name).per_image)))):
         each(data[0][0])
-        assert each.penalty() > 0 and all(term > 0 for term in each.terms.values()), "the head is not protected"
+        assert each.penalty() > 0, "the head is not protected"
+        assert all(term > 0 for key, term in each.terms.items() if each.regularizers[key].strength), "a term is zero"
 
 
 KIND_CHECKS = (

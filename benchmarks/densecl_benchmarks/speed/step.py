@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 import densecl
+from densecl_plugins.regularizers.restyle import STEPS
 
 from . import avalanche_peer
 from .models import CLASSES, MODELS, batch, build
@@ -18,7 +19,7 @@ from .timing import Comparison, Settings, race
 CASES = [("deeplab", 8, 256), ("deeplab", 2, 512), ("fcn8s", 1, 350), ("pspnet", 8, 256), ("unet", 8, 128)]
 GPU_CASES = [(name, 8, 512) for name in MODELS] + [("deeplab", 8, 128)]
 PLAIN, FROZEN = "fine-tuning", "fine-tuning, statistics frozen"
-DOMAIN, EKFAC, EXACT = "default, new domain", "ekfac, new domain", "exact new head"
+DOMAIN, EKFAC, CHECKPOINT, EXACT = "new domain", "new domain with ekfac", "only a checkpoint", "exact new head"
 OURS = ("distill + ewc, teacher", "distill + ewc, recorded")
 
 
@@ -35,10 +36,13 @@ def _defaults(name: str, count: int, side: int, settings: Settings) -> Compariso
     images, masks = batch(count, side, settings.device)
     learners = {
         label: densecl.wrap(_alias(plain), regularizers="ekfac" if label == EKFAC else ...)
-        for label in (DOMAIN, EKFAC, EXACT)
+        for label in (DOMAIN, EKFAC, CHECKPOINT, EXACT)
     }
-    for cl in learners.values():
-        cl.consolidate([images[:2]])
+    for label, cl in learners.items():
+        cl.consolidate(None if label == CHECKPOINT else [images[:2]])
+    for _ in range(STEPS):  # in which the style is fitted. That is paid once, and not timed.
+        learners[CHECKPOINT](images[:2, :, :64, :64])
+        learners[CHECKPOINT].penalty()
     learners[EXACT].add_head("new", CLASSES, exact=True)
 
     def own_loss(cl: densecl.Learner) -> Tensor:
@@ -51,7 +55,7 @@ def _defaults(name: str, count: int, side: int, settings: Settings) -> Compariso
     comparison = race("step", f"{title}, {count}×{side}², the defaults", steps, settings)
     for label in learners:
         comparison.time_ratio(label, PLAIN)
-    for label in (DOMAIN, EKFAC):
+    for label in (DOMAIN, EKFAC, CHECKPOINT):
         held, weights = (sum(each.nbytes for each in part.state_dict().values()) for part in (learners[label], plain))
         comparison.ratios[f"state held, {label} / weights"] = held / weights - 1
     return comparison

@@ -1,6 +1,5 @@
 """EWC in the eigenbasis of each tensor's gradients, after EKFAC (George, Laurent, Bouthillier, Ballas and Vincent)."""
 
-import functools
 from collections.abc import Callable
 
 import torch
@@ -23,17 +22,21 @@ class EKFAC(densecl.Regularizer):
         samples: The most images to estimate it from. None is all of them.
         decay: None keeps every task's own anchor. A number anchors at the latest weights, and multiplies the
             importance of earlier tasks by that number whenever a task ends.
+        temperature: Softens the classes' probabilities, so that pixels of which the model is sure count too.
     """
 
     needs_batches = rests = True
 
-    def __init__(self, strength: float = 5.0, samples: int | None = 128, decay: float | None = None) -> None:
+    def __init__(
+        self, strength: float = 200.0, samples: int | None = 128, decay: float | None = None, temperature: float = 3.0
+    ) -> None:
         super().__init__(strength)
         if samples is not None:
             densecl.check_number("samples", samples, 1, whole=True)
         if decay is not None:
             densecl.check_number("decay", decay, 0, 1)
-        self.samples, self.decay = samples, decay
+        densecl.check_number("temperature", temperature, 1e-3)
+        self.samples, self.decay, self.temperature = samples, decay, temperature
         self.quadratic = RotatedQuadratic()
 
     @property
@@ -106,7 +109,11 @@ class EKFAC(densecl.Regularizer):
                     for key, values in square(name, widened(slope)).items():
                         own[key] = own[key].add_(values) if key in own else values.contiguous()
 
-        images = task.group_gradients(functools.partial(sampled_loss, task.head), take, samples=self.samples, draw=draw)
+        def objective(logits: Tensor, target: object) -> Tensor:
+            temperature = 1.0 if task.head.rules.continuous else self.temperature
+            return temperature * sampled_loss(task.head, logits / temperature, target)
+
+        images = task.group_gradients(objective, take, samples=self.samples, draw=draw)
         unit = task.head.rules.unit(task.spread)
         for name in sorted(set().union(*gathered(set(totals)))):
             if name not in totals:  # no image of this rank reached it
