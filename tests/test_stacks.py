@@ -79,22 +79,22 @@ def test_a_skipped_step_changes_nothing(name, fused):
 
 
 @pytest.fixture
-def float64():
-    """For comparisons in which `ekfac`'s eigenvectors would magnify float32's rounding."""
-    torch.set_default_dtype(torch.float64)
+def enough_digits(name):
+    """`ekfac`'s eigenvectors magnify float32's rounding."""
+    torch.set_default_dtype(torch.float64 if name == "ekfac" else torch.float32)
     yield
     torch.set_default_dtype(torch.float32)
 
 
 @every_regularizer
-def test_accumulation(name, float64):
+def test_accumulation(name, enough_digits):
     # These take a statistic of each part: the old depths' spread, the style, the entropies or the memory so far.
     tolerance = 0.2 if name in ("distill", "restyle", "mib", "plop", "gss") else 1e-4
     assert_same(outcome(Accumulated().live(name)), outcome(Plain().live(name)), tolerance)
 
 
 @every_regularizer
-def test_clipping_by_half_is_a_halved_loss(name, float64):
+def test_clipping_by_half_is_a_halved_loss(name, enough_digits):
     class Halved(Plain):
         def __init__(self, clips):
             self.clips = clips
