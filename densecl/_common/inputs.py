@@ -35,10 +35,15 @@ class Inputs:
     def tensors(self) -> list[Tensor]:
         return [leaf for leaf in tree_leaves((self.args, self.kwargs)) if isinstance(leaf, Tensor)]
 
+    @property
+    def images(self) -> Tensor:
+        """The first of the tensors with the most dimensions."""
+        return max(self.tensors, key=Tensor.dim)
+
     @cached_property
     def shape(self) -> tuple[int, ...]:
-        """The shape of the images: the first of the tensors with the most dimensions."""
-        return tuple(max(self.tensors, key=Tensor.dim).shape) if self.tensors else ()
+        """The shape of the images."""
+        return tuple(self.images.shape) if self.tensors else ()
 
     @property
     def count(self) -> int:
@@ -48,6 +53,10 @@ class Inputs:
     def map(self, change: Callable[[Tensor], Tensor]) -> Inputs:
         """The same call with `change` applied to each tensor."""
         return Inputs(*tree_map_only(Tensor, change, (self.args, self.kwargs)))
+
+    def cast(self, dtype: torch.dtype) -> Inputs:
+        """The same call with its float tensors in that type."""
+        return self.map(lambda each: each.to(dtype) if each.is_floating_point() else each)
 
     def without(self, parameters: Mapping[str, inspect.Parameter], names: Iterable[str]) -> Inputs:
         """The call with those of these arguments left out that default to None in the model's `parameters`."""

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import nn
 
 from densecl._common.inputs import Inputs
 from densecl._heads.info import HeadLayout
@@ -68,5 +68,5 @@ class Bands:
         if len(shape) < 2 or shape[axis] == self.count or shape[axis] not in self.widths:
             return inputs
         padding = [0, 0] * (len(shape) - 1 - axis % len(shape)) + [0, self.count - shape[axis]]
-        images = max(inputs.tensors, key=Tensor.dim)
+        images = inputs.images
         return inputs.map(lambda each: F.pad(each, padding) if each is images else each)

@@ -98,7 +98,7 @@ class Teacher:
         self.follow(student)
         inputs, device = captured.inputs, student.device
         if student.sharded:  # its mixed precision casts the inputs
-            inputs = inputs.map(lambda each: each.to(self.network.weight.dtype) if each.is_floating_point() else each)
+            inputs = inputs.cast(self.network.weight.dtype)
         with torch.autocast(device.type, captured.autocast, enabled=captured.autocast is not None):
             outputs = self._look_up(student, inputs, captured) or self.run(
                 student, inputs, captured.frozen_calls, captured

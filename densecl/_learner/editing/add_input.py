@@ -69,7 +69,7 @@ def _predictions(network: Network, inputs: Inputs) -> list[Tensor]:
 
 
 def _check(network: Network, wider: Inputs, stem: Stem, count: int, before: list[Tensor]) -> None:
-    max(wider.tensors, key=Tensor.dim).narrow(stem.axis, -count, count).fill_(1)
+    wider.images.narrow(stem.axis, -count, count).fill_(1)
     try:
         after = _predictions(network, wider)
     except torch.OutOfMemoryError:

@@ -38,7 +38,7 @@ class Restyle(Distill):
 
     def penalty(self, forward: densecl.Forward) -> Tensor:
         inputs, teacher = forward.inputs, forward.teacher_network
-        images = max(inputs.tensors, key=Tensor.dim)
+        images = inputs.images
         norms = [each for each in teacher.model.modules() if isinstance(each, NORMS) and each.running_var is not None]
         if not norms or not images.is_floating_point() or images.ndim < 4:
             return super().penalty(forward)
@@ -53,10 +53,10 @@ class Restyle(Distill):
 
     def _styled(self, inputs: Inputs, weights: Tensor) -> Inputs:
         """`weights` has a row for each band: its waves, then what it takes from each band. Zeros change nothing."""
-        images, (low, span) = max(inputs.tensors, key=Tensor.dim), self.style["range"]
+        images, (low, span) = inputs.images, self.style["range"]
         axis = _band_axis(images)
         pixels = widened(images).movedim(axis, -1)
-        if pixels.shape[-1] != len(weights):  # of an earlier width
+        if pixels.shape[-1] != len(weights):  # some models take any number of dates there
             return inputs
         with torch.autocast(images.device.type, enabled=False):
             angles = math.pi * (pixels - low) / span
@@ -68,12 +68,10 @@ class Restyle(Distill):
 
     def _fit(self, forward: densecl.Forward, norms: list[Any], inputs: Inputs) -> None:
         """One step of Adam. All its state is tensors, so that a resumed run goes on where it was."""
-        style = self.style = self.style or _fresh(max(inputs.tensors, key=Tensor.dim), forward.gathered)
+        style = self.style = self.style or _fresh(inputs.images, forward.gathered)
         weights = style["weights"].detach().requires_grad_()
         teacher, quick = forward.teacher_network, self.network.autocast == torch.bfloat16  # float16 would underflow
-        styled = self._styled(inputs, weights).map(
-            lambda each: each.to(teacher.weight) if each.is_floating_point() else each
-        )
+        styled = self._styled(inputs, weights).cast(teacher.weight.dtype)
         with torch.autocast(teacher.device.type, torch.bfloat16, enabled=quick):
             _backpropagate_mismatch(teacher, norms, styled.map(Tensor.clone), forward.over_ranks)
         slope = torch.zeros_like(weights) if weights.grad is None else weights.grad
