@@ -64,11 +64,18 @@ def semantic_map(output: Any) -> Tensor:
 
 
 @densecl.hookimpl
+def densecl_class_names(model: Any) -> dict[int, str] | None:
+    if not derives_from(model, "transformers", "PreTrainedModel"):
+        return None
+    return {number: name for number, name in (model.config.id2label or {}).items() if name != f"LABEL_{number}"}
+
+
+@densecl.hookimpl
 def densecl_head_changed(model: Any, head: densecl.HeadInfo) -> None:
     if not derives_from(model, "transformers", "PreTrainedModel") or _is(model, "ForDepthEstimation"):
         return
     old, config, count = model.config, copy.copy(model.config), head.channels or 0
-    known = ((old.id2label or {}) if head.origin in ("model", "copy") else {}) | head.labels
+    known = ((old.id2label or {}) if head.origin in ("model", "copy") and not head.shrunk else {}) | head.labels
     config.id2label = {number: known.get(number, f"LABEL_{number}") for number in range(count)}
     config.label2id = {name: number for number, name in config.id2label.items()}
     if hasattr(config, _void_setting(config)) and head.ignore_index is not None:

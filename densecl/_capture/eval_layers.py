@@ -15,7 +15,7 @@ from densecl._isolation.side_effects import is_noisy
 def eval_layers(root: Any, heads: Mapping[str, HeadInfo]) -> list[nn.Module]:
     """Old normalisation layers, whose running statistics would forget by themselves, and idle dropout layers."""
     model = root["model"]
-    new = [head for head in heads.values() if not head.consolidated]
+    new = [head for head in heads.values() if not (head.consolidated or head.removed)]
     live = {each for head in heads.values() for own in new_modules(root["added"], head) for each in own.modules()}
     live -= set(model.modules())
     taught = [head.path for head in heads.values() if head.consolidated and head.origin == "model"]

@@ -60,7 +60,9 @@ def begin_parallel_pass(table: ParameterTable, added: nn.Module, *, sharded: boo
     parameters = table.named().values()
     known = ddp_parameters(ddp) if ddp else set()
     if ddp and not known.issubset(ddp.parameters()):
-        raise DenseCLError("A head has grown since DistributedDataParallel was applied. Apply it again afterwards.")
+        raise DenseCLError(
+            "A head has grown, shrunk or gone since DistributedDataParallel was applied. Apply it again afterwards."
+        )
     outside = [each for each in parameters if each.requires_grad and each not in known and not is_sharded(each)]
     group = ddp and ddp.process_group
     take_from_first_rank((each for each in outside if each not in _equal_on_all_ranks), group)

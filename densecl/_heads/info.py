@@ -89,8 +89,12 @@ class HeadLayout:
 
     def kept_rows(self, channels: int, kept: int) -> Tensor:
         """The rows of the first `kept` channels and the trailing ones, in order."""
+        return self.rows_of(channels, range(min(channels, kept)))
+
+    def rows_of(self, channels: int, kept: Iterable[int]) -> Tensor:
+        """The rows of the channels `kept` and the trailing ones, in order."""
         trailing = torch.arange(channels * self.rows, self.size(channels), device="cpu")
-        return torch.cat([self.class_rows(channels)[:kept].flatten().sort().values, trailing])
+        return torch.cat([self.class_rows(channels)[list(kept)].flatten().sort().values, trailing])
 
 
 @dataclass(frozen=True)
@@ -167,7 +171,8 @@ class HeadInfo:
         measured: Whether `consolidate` has had batches for each of its tasks.
         consolidated: Whether a task of this head has ended, so that it is protected.
         pending: Whether it was wrapped, added or grown since its last task ended.
-        grown: Whether it has ever grown.
+        grown, shrunk: Whether it has ever gained classes, and lost some.
+        removed: Set for one of the model's own heads after `remove_head`. It still runs, and feeds added heads.
         grown_from: The channels it had when its last task ended, if it has grown since.
         untrained: A digest of its weights, if they include some that have not been trained.
         found: Whether densecl finds its place, by running the model.
@@ -179,7 +184,7 @@ class HeadInfo:
         levels: The paths of auxiliary and deep-supervision layers that predict the same classes.
         rest: All that grows with it outside its own layout. These paths start at the model.
         tail: How much it takes of the model's work after the head: all, only crops, flips and means, or none.
-        labels: The names that `add_classes` gave to classes.
+        labels: The names that `add_classes` gave to classes. Once it has shrunk, all that are known.
         fully_labelled: Whether the user has said that no class stands for old ones in the current task's masks.
         held: For each parameter that was frozen until it grew, the axis and the rows that stay as they are.
     """
@@ -216,6 +221,8 @@ class HeadInfo:
     labels: dict[int, str] = field(default_factory=dict, hash=False)
     fully_labelled: bool = False
     held: dict[str, tuple[int, list[int]]] = field(default_factory=dict, hash=False)
+    shrunk: bool = False
+    removed: bool = False
 
     def __post_init__(self) -> None:
         head_kind(self.kind)

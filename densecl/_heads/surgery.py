@@ -114,14 +114,18 @@ def resize_vector(module: nn.Module, name: str, layout: HeadLayout, before: int,
     values = old.mean().repeat(size)
     values[places] = old.flatten()[sources]
     values = values.view([size if each == axis else 1 for each in range(old.ndim)])
-    for count in ("num_features", "num_parameters", "num_channels"):
-        if getattr(owner, count, None) == old.numel():
-            setattr(owner, count, size)
+    set_vector_size(owner, old.numel(), size)
     if not isinstance(old, nn.Parameter):
         setattr(owner, key, values)
         return {}
     setattr(owner, key, new := nn.Parameter(values, old.requires_grad))
     return {old: Grown(new, axis, places)}
+
+
+def set_vector_size(owner: nn.Module, before: int, after: int) -> None:
+    for count in ("num_features", "num_parameters", "num_channels"):
+        if getattr(owner, count, None) == before:
+            setattr(owner, count, after)
 
 
 def set_counts(root: nn.Module, layout: HeadLayout, before: int, after: int, names: Iterable[str] = COUNTS) -> None:
@@ -139,20 +143,27 @@ def row_axis(layer: nn.Module) -> int:
     return 1 if getattr(layer, "transposed", False) else 0
 
 
-def _reshape(layer: nn.Module, rows: int, *, mixer: bool) -> None:
-    """Give `layer` uninitialised weights with that many rows."""
-    weight = own_parameters(layer).get("weight")
-    if weight is None or getattr(layer, "groups", 1) != 1:
+def set_width(layer: nn.Module, rows: int, *, mixer: bool) -> None:
+    """Make `layer` state that many rows, before it gets the weights for them."""
+    if own_parameters(layer).get("weight") is None or getattr(layer, "groups", 1) != 1:
         raise DenseCLError(
             f"densecl cannot reshape the grouped or reparametrised layer {layer}. "
             "Pass a head of your own to add_head(..., module=...)."
         )
-    shape, sizes = list(weight.shape), "features" if isinstance(layer, nn.Linear) else "channels"
-    shape[row_axis(layer)] = rows
+    sizes = "features" if isinstance(layer, nn.Linear) else "channels"
     setattr(layer, f"out_{sizes}", rows)
     if mixer:
-        shape[:2] = rows, rows
         setattr(layer, f"in_{sizes}", rows)
+
+
+def _reshape(layer: nn.Module, rows: int, *, mixer: bool) -> None:
+    """Give `layer` uninitialised weights with that many rows."""
+    set_width(layer, rows, mixer=mixer)
+    weight = layer.get_parameter("weight")
+    shape = list(weight.shape)
+    shape[row_axis(layer)] = rows
+    if mixer:
+        shape[:2] = rows, rows
     channels_last = weight.ndim == 4 and not weight.is_contiguous()
     layout = torch.channels_last if channels_last else torch.contiguous_format
     layer.weight = nn.Parameter(torch.empty(shape, dtype=weight.dtype, device=weight.device, memory_format=layout))

@@ -1,7 +1,7 @@
 """What regularizers keep between steps, and how tensors of it follow the parameters."""
 
 import abc
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -9,6 +9,7 @@ from torch import Tensor
 from densecl._common.errors import DenseCLError
 from densecl._common.tensors import corner, sum_dtype
 from densecl._distributed.shards import from_local, from_whole, is_sharded, local, whole
+from densecl._heads.info import HeadInfo
 from densecl._kernels import empty_like, zeros_like
 
 Named = Mapping[str, Tensor]
@@ -31,6 +32,12 @@ class State(abc.ABC):
     @abc.abstractmethod
     def follow(self, parameters: Named) -> None:
         """Match the parameters' device, type, layout and sharding."""
+
+    def head_removed(self, head: HeadInfo) -> None:  # noqa: B027 - most state has nothing of a head's
+        """As the regularizer's hook of this name."""
+
+    def classes_removed(self, head: HeadInfo, kept: Sequence[int]) -> None:  # noqa: B027
+        """As the regularizer's hook of this name."""
 
 
 class PerWeight(State, Named):

@@ -11,13 +11,14 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from densecl._capture.network import Network
-from densecl._common.errors import DenseCLError
+from densecl._common.errors import DenseCLError, unknown
 from densecl._common.files import Location, read_tensors
 from densecl._common.inputs import Inputs
 from densecl._distributed.shards import from_whole
 from densecl._heads.capacity import Capacity
 from densecl._heads.info import HeadInfo, is_exact
 from densecl._heads.losses import Criterion
+from densecl._heads.shrinking import Shrunk
 from densecl._heads.surgery import Replacements
 from densecl._importance.batches import Batches, Unpack
 from densecl._importance.state import below
@@ -28,6 +29,9 @@ from densecl._learner.editing.add_head import add_checked_head
 from densecl._learner.editing.add_input import add_input
 from densecl._learner.editing.capacity import CapacityRequest
 from densecl._learner.editing.keep import keep, old_weights
+from densecl._learner.editing.remove import Parts, kept_classes, remove_classes, remove_head
+from densecl._learner.editing.rollback import roll_back
+from densecl._learner.editing.snapshot import Snapshot
 from densecl._learner.editing.undo import undone_on_failure
 from densecl._learner.regularizers import Regularizers, with_a_teacher
 from densecl._learner.reports.report import Report, make_report
@@ -35,6 +39,7 @@ from densecl._learner.reports.summary import summarise
 from densecl._learner.saving.checkpoint import (
     MANIFEST,
     PREFIX,
+    ROLLBACK,
     learner_state,
     restore,
     without_wrappers,
@@ -78,6 +83,7 @@ class Learner(nn.Module):
         self._guards = Guards(network, regularizers, trained=trained)
         self._optimizers = Optimizers(network, regularizers, self._guards)
         self._teacher: Teacher | None = None
+        self._past: Snapshot | None = None
         self._current = next(iter(network.heads)) if len(network.heads) == 1 else None
         self._started = False
         self._entry = (entry,)  # the model as it was given, perhaps compiled or in DDP. In a tuple, to be no submodule.
@@ -91,7 +97,7 @@ class Learner(nn.Module):
         network = self._network
         if any(head.found and not head.surveyed for head in network.heads.values()) and not network.sharded:
             network.survey()
-        return MappingProxyType(network.heads)
+        return MappingProxyType(self._heads)
 
     @property
     def current(self) -> str:
@@ -208,7 +214,8 @@ class Learner(nn.Module):
         self._between_steps()
         old_model = teacher.model if isinstance(teacher, Learner) else teacher
         made = end_task(self._network, self.regularizers, self._ending(head).name, batches, unpack, old_model)
-        self._started = False
+        self._started, self._teacher, self._past = False, made, None  # frees the last task's copies first
+        self._past = Snapshot.take(self._network, self.regularizers, made, self._current)
         self._protect(made)
 
     def add_head(
@@ -300,16 +307,17 @@ class Learner(nn.Module):
         """
         network = self._network
         self._between_steps()
-        info, settings = network.located(head), _given(ignore_index=ignore_index, background=background)
+        info, settings = network.located(self._known(head)), _given(ignore_index=ignore_index, background=background)
         request, old_channels = CapacityRequest(capacity) if capacity or exact else None, info.channels
         exact = is_exact(network.heads.values()) or exact
         with self.regularizers.all_or_nothing(), undone_on_failure(network):
             replacements = grow(network, head, count, labels, settings, request, exact=exact)
-            follow_rows(network, self.regularizers, replacements)
+            past = self._follow_growth(replacements)
             info = network.heads[head]
             self.regularizers.call("head_grown", head=info, module=network.module(head), old_channels=old_channels)
         if self._teacher and info.corrected:
             self._teacher.compare_outputs(head)
+        self._past = past
         self._changed(head, replacements)
 
     def add_input(self, channels: int) -> None:
@@ -328,14 +336,92 @@ class Learner(nn.Module):
             >>> outputs = cl(torch.randn(2, 4, 16, 16))
         """
         self._between_steps()
-        network, head = self._network, self._current or next(iter(self._network.heads))
+        network, head = self._network, self._current or next(iter(self._heads))
         network.survey()
         with self.regularizers.all_or_nothing(), undone_on_failure(network):
             replacements = add_input(network, head, channels)
-            follow_rows(network, self.regularizers, replacements)
+            self._past = self._follow_growth(replacements)
         if self._teacher and (bands := network.hooks.bands):
             self._teacher.keep_bands(bands, bands.count - int(channels))
         self._changed(self._current, replacements)
+
+    def remove_head(self, name: str) -> None:
+        """Give up a head for good, with its layers, its protection and its remembered images.
+
+        One of the model's own heads is no longer predicted or protected, but its layers stay in the model. What the
+        head's task added to the shared layers' importance stays too, for as long as any old head is left.
+
+        Args:
+            name: The head.
+
+        Raises:
+            DenseCLError: If it is unknown or the only one. Nothing has changed then.
+
+        Example:
+            >>> cl.add_head("depth", 1, kind="regression")
+            >>> cl.remove_head("depth")
+            >>> list(cl.heads)
+            ['main']
+        """
+        self._between_steps()
+        before = list(self._network.parameters.values())
+        *_, teacher, self._past = remove_head(self._parts(), self._known(name))
+        if self._current == name:
+            self._current = self._past.current if self._past else None
+        self._shrunk(before, [], teacher)
+
+    def remove_classes(self, head: str, ids: Iterable[int] | int) -> dict[int, int]:
+        """Take classes from a head for good. The others keep their order, scores and protection, and close up.
+
+        Args:
+            head: Its name.
+            ids: The classes to remove. In remembered images, their pixels no longer count.
+
+        Returns:
+            The new id of each class that remains, by its old one. Map your masks with it.
+
+        Raises:
+            DenseCLError: If an id is unknown or the background, too few classes would be left, or the model would fail
+                or change the others' scores. Nothing has changed then.
+
+        Example:
+            >>> cl.remove_classes("main", [1])
+            {0: 0, 2: 1}
+        """
+        self._between_steps()
+        kept = kept_classes(self._network.located(self._known(head)), ids)
+        before = list(self._network.parameters.values())
+        (*_, teacher, self._past), cuts = remove_classes(self._parts(), head, kept)
+        self._shrunk(before, [cuts], teacher)
+        return {old: new for new, old in enumerate(kept)}
+
+    def rollback(self) -> None:
+        """Go back to the last `consolidate`: undo all training since, and `add_head`, `add_classes` and `add_input`.
+
+        Weights and statistics come back bit for bit. An attached optimizer starts afresh, with its settings as they
+        are. Heads and classes that were removed stay removed.
+
+        Raises:
+            DenseCLError: If no task has been consolidated. Nothing has changed then.
+
+        Example:
+            >>> cl.add_classes("main", 2, background=0)
+            >>> cl.rollback()
+            >>> cl.heads["main"].channels
+            3
+        """
+        self._between_steps()
+        if self._past is None:
+            cause = "The checkpoint is from before rollback existed" if self._has_old_heads() else "No task has ended"
+            raise DenseCLError(f"{cause}, so there is nothing to go back to. Call cl.consolidate first.")
+        if all(head.removed for head in self._past.heads.values()):
+            raise DenseCLError("Every head of the last consolidate has been removed, so rollback would leave none.")
+        before = list(self._network.parameters.values())
+        cuts = roll_back(self._network, self.regularizers, self._teacher, self._past)
+        self._past = self._past.restored(self.regularizers)
+        self._current, self._started = self._past.current, False
+        self._shrunk(before, cuts, self._teacher)
+        self._optimizers.start_afresh()
 
     def keep(
         self, share: float, loaders: Mapping[str, Iterable[Any]], *, unpack: Unpack | None = None
@@ -496,6 +582,22 @@ class Learner(nn.Module):
     def __repr__(self) -> str:
         return summarise(self._network, self.regularizers, self._teacher, self._current)
 
+    @property
+    def _heads(self) -> dict[str, HeadInfo]:
+        heads = self._network.heads
+        return {name: each for name, each in heads.items() if not each.removed} if self._gave_up_a_head() else heads
+
+    def _gave_up_a_head(self) -> bool:
+        return any(head.removed for head in self._network.heads.values())
+
+    def _known(self, name: str) -> str:
+        if not isinstance(name, str) or name not in self._heads:
+            raise unknown("head", name, self._heads)
+        return name
+
+    def _parts(self) -> Parts:
+        return Parts(self._network, self.regularizers, self._teacher, self._past)
+
     def _has_old_heads(self) -> bool:
         return any(head.consolidated for head in self._network.heads.values())
 
@@ -503,7 +605,7 @@ class Learner(nn.Module):
         name = self._current if head is None else head
         if name is None:
             raise DenseCLError(f"Several heads qualify. Call {action} with head= one of {list(self.heads)}.")
-        return self._network.head(name)
+        return self._network.head(self._known(name))
 
     def _ending(self, head: str | None) -> HeadInfo:
         pending = [name for name, info in self._network.heads.items() if info.pending]
@@ -522,9 +624,25 @@ class Learner(nn.Module):
         self._guards.see_penalty(total)
         return total
 
+    def _follow_growth(self, replacements: Replacements) -> Snapshot | None:
+        past = self._past and self._past.before_growth(self._network, self.regularizers, replacements)
+        follow_rows(self._network, self.regularizers, replacements)
+        return past
+
+    def _shrunk(self, before: list[nn.Parameter], cuts: list[dict[Tensor, Shrunk]], teacher: Teacher | None) -> None:
+        """The network has lost heads, classes or bands. It had the parameters `before`."""
+        if self._current is None and len(self._heads) == 1:
+            [self._current] = self._heads
+        self.terms, self._labelled, self._network.hooks.latest = {}, (None, {}, None), None
+        self._optimizers.update({old: new for each in cuts for old, new in each.items()})
+        self._optimizers.drop_missing(before)
+        if self._network.sharded:
+            self._move(lambda tensor: tensor)
+        self._protect(teacher)
+
     def _changed(self, head: str | None, replacements: Replacements) -> None:
         self._current = head
-        self.regularizers.choose_strengths(self._network.heads.values())
+        self.regularizers.choose_strengths(self._heads.values())
         self._optimizers.update(replacements)
         self._guards.restart()
         self._fix_statistics()
@@ -540,6 +658,7 @@ class Learner(nn.Module):
         if renamed:
             self.regularizers.rewrite_state(lambda name, values: (renamed.get(name, name), values))
         network.watch_layers(self.regularizers.layers(network))
+        self._past = self._past and self._past.following(network, self._teacher, renamed)
         if teacher := self._teacher:
             teacher.channels = {name: size or network.heads[name].channels for name, size in teacher.channels.items()}
 
@@ -553,7 +672,8 @@ class Learner(nn.Module):
     def _protect(self, teacher: Teacher | None) -> None:
         network = self._network
         self._teacher = teacher
-        self.regularizers.choose_strengths(network.heads.values())
+        self.regularizers.choose_strengths(self._heads.values())
+        self._guards.trained &= not self._gave_up_a_head()  # its task is no longer one to keep
         network.hooks.keeps_inputs = teacher is not None or any(each.task_free for each in self.regularizers.values())
         network.hooks.table.outer, network.listener = weakref.ref(self), weakref.WeakMethod(self._follow_model)
         self._fix_statistics()
@@ -581,9 +701,7 @@ class Learner(nn.Module):
         if not captured.predictions:
             raise DenseCLError(f"The model's forward pass called none of the heads {list(self.heads)}.")
         predictions = {
-            name: captured.tied(captured.prediction(name))
-            for name in self._network.heads
-            if name in captured.predictions
+            name: captured.tied(captured.prediction(name)) for name in self._heads if name in captured.predictions
         }
         if captured.parallel:
             captured.parallel.reach(predictions)
@@ -594,7 +712,7 @@ class Learner(nn.Module):
         restored = restore(self._network, self.regularizers, state, complete=complete)
         network, progress, settings = self._network, restored.manifest.progress, restored.manifest.settings
         self._current, self._started, network.steps = progress.current, progress.started, progress.steps
-        network.checksum = progress.checksum
+        network.checksum, self._past = progress.checksum, restored.past
         network.seed = network.seed if progress.seed is None else progress.seed
         settings = {"norm": self._norm, "balance": self.balance} | settings | self._stated
         self._norm, self.balance = settings["norm"], settings["balance"]
@@ -607,7 +725,7 @@ class Learner(nn.Module):
         """The weights, then the rest. What training adds comes last, because an EMA pairs the entries by position."""
         state, own = super().state_dict(*args, **kwargs), self._own_state()
         prefix = kwargs.get("prefix", args[1] if len(args) > 1 else "")
-        for name in sorted(own, key=lambda name: (name not in self._settled, name)):
+        for name in sorted(own, key=lambda name: (name not in self._settled, not name.startswith(ROLLBACK), name)):
             state[prefix + name] = own[name]
         return state
 
@@ -615,7 +733,7 @@ class Learner(nn.Module):
         network = self._network
         progress = Progress(self._current, self._started, network.steps, network.seed, network.checksum)
         settings = {"norm": self._norm, "balance": self.balance}
-        return learner_state(self._network, self.regularizers, self._teacher, progress, settings)
+        return learner_state(self._network, self.regularizers, self._teacher, self._past, progress, settings)
 
     def _load_from_state_dict(  # type: ignore[override]
         self, state_dict: dict[str, Tensor], prefix: str, metadata: Any, strict: bool, missing: list[str], *rest: Any
@@ -643,7 +761,7 @@ class Learner(nn.Module):
         return super().__getstate__() | {"_entry": (self.model,), "_labelled": (None, {}, None)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
+        super().__setstate__({"_past": None} | state)
         self._protect(self._teacher)
         self._settled = state["_settled"]
 

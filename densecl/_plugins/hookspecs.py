@@ -96,9 +96,13 @@ class ProviderHooks:
     def densecl_start_classes(self, head: HeadInfo, module: nn.Module, layout: HeadLayout, old_channels: int) -> None:
         """Set the first weights of new classes. It is called for each group of layers in `module` that has grown."""
 
+    @hookspec(firstresult=True)
+    def densecl_class_names(self, model: nn.Module) -> dict[int, str] | None:
+        """The names that the model's settings give to classes. `remove_classes` renumbers them, in `head.labels`."""
+
     @hookspec
     def densecl_head_changed(self, model: nn.Module, head: HeadInfo) -> None:
-        """`head` has grown, or has taken the place of the model's own. Bring settings such as `config` in line.
+        """`head` has changed size, or has taken the place of the model's own. Bring settings like `config` in line.
 
         Assign new objects and do not edit the old ones, so that a failure can be undone.
         """
@@ -155,6 +159,28 @@ class RegularizerHooks:
         """`add_classes` or `add_input` has enlarged a parameter. Along `axis`, its old rows now stand at `places`.
 
         Only state that is not shaped like its parameter needs this.
+        """
+
+    @hookspec
+    def parameter_shrunk(self, name: str, axis: int, places: Tensor) -> None:
+        """`remove_classes` or `rollback` has replaced a parameter. Along `axis`, the old rows at `places` remain.
+
+        If it has lost rows along two axes, there is a call for each. Without this hook, densecl cuts each tensor of
+        state whose key ends in "/" and the parameter's name. With it, it cuts only a `PerWeight` or a `Quadratic`.
+        """
+
+    @hookspec
+    def classes_removed(self, head: HeadInfo, kept: list[int]) -> None:
+        """`remove_classes` or `rollback` has left `head`, which is as it was, only the classes with the ids `kept`.
+
+        Without this hook, densecl cuts the tensors that have a row for each class, in dicts that are keyed by head.
+        """
+
+    @hookspec
+    def head_removed(self, head: HeadInfo) -> None:
+        """`remove_head` or `rollback` has taken `head` away. The state of its parameters is gone already.
+
+        Without this hook, densecl also drops its entry in each dict of tensors that is keyed by head.
         """
 
 

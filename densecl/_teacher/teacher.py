@@ -78,6 +78,27 @@ class Teacher:
         self.network.hooks.refresh()
         self._shortcuts = self.responses = None
 
+    def follow_removal(self, student: Network, *, changed: bool = False) -> None:
+        """The student has lost a head or classes. `changed` says that the teacher's layers have lost rows too."""
+        left = [name for name, head in student.heads.items() if not head.removed]
+        self.channels = {name: size for name, size in self.channels.items() if name in student.heads}
+        if changed or not set(self.names) <= set(left):
+            self.names, self.responses, self._awake = [name for name in self.names if name in left], None, {}
+            vars(self).pop("fingerprint", None)
+        self.follow_rollback(student, bands=False)
+
+    def follow_rollback(self, student: Network, *, bands: bool = True) -> None:
+        """Undo `keep_bands`, and `compare_outputs` for a head that has lost its corrections."""
+        network = self.network
+        for name, head in network.heads.items():
+            if head.corrected and not student.heads[name].corrected:
+                network.heads[name], self.responses = dataclasses.replace(head, corrected=False), None
+                if name in network.added:
+                    del network.added[name]
+        network.hooks.bands = student.hooks.bands if bands else network.hooks.bands
+        network.hooks.refresh()
+        self._shortcuts = None
+
     def follow(self, student: Network) -> None:
         """Take each tensor to the device and type of the student's."""
         placement = [(weight.device, weight.dtype) for weight in student.parameters.values()]

@@ -43,6 +43,7 @@ class Regularizer(Extension):
         needs_teacher: The learner keeps a copy of the consolidated model, for `forward.teacher`.
         needs_features: If `layers` is empty, `wrap` fills it with the model's largest parts outside the heads.
         watches_training: It learns from a task's training steps, so it should be in use while the task is trained.
+            For `rollback`, the learner then keeps a copy of all its state.
         shardable: Whether it works under FSDP.
         task_free: `penalty` is called even before the first `consolidate`.
         rests: Its term only holds old weights in place, so it is left out while nothing has moved them.

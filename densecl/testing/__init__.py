@@ -13,6 +13,8 @@ from densecl.testing.regularizers import (
     has_an_effect,
     head_growth,
     no_side_effects,
+    removal,
+    rollback,
     save_and_resume,
 )
 from densecl.testing.stems import STEM_CHECKS
@@ -31,6 +33,8 @@ __all__ = [
     "head_growth",
     "learner",
     "no_side_effects",
+    "removal",
+    "rollback",
     "save_and_resume",
     "tiny_model",
     "train",

@@ -93,7 +93,53 @@ def save_and_resume(subject: Subject) -> None:
     assert_same(resumed.state_dict(), cl.state_dict(), "a resumed run has another")
 
 
-CHECKS = (finite_values, has_an_effect, no_side_effects, head_growth, save_and_resume)
+def rollback(subject: Subject) -> None:
+    """From a file written after new classes, a new head and a new band, to a learner that never had them."""
+    cl, data = consolidated(subject), batches("segmentation", 2)
+    untouched = copy.deepcopy(cl)
+    cl.add_classes("old", 1)
+    train(cl, batches("segmentation", 2, [0, CLASSES]))
+    cl.add_head("depth", 1, "regression")
+    cl.add_input(1)
+    train(cl, [(torch.cat([images, depth], 1), depth) for images, depth in batches("regression", 3)])
+    cl = reloaded(cl, learner(subject))
+    cl.rollback()
+    assert_same(cl.model.state_dict(), untouched.model.state_dict(), "rollback leaves another")
+    for each in (cl, untouched):
+        torch.manual_seed(1)
+        train(each, data)
+    torch.testing.assert_close(cl.model.state_dict(), untouched.model.state_dict(), msg="it then trains differently")
+
+
+def removal(subject: Subject) -> None:
+    """Of an old head and an old class, in the middle of a task. Training, saving and rollback go on without them."""
+    cl, data = consolidated(subject), batches("segmentation", 2, [0, 2])
+    cl.add_head("depth", 1, "regression")
+    train(cl, batches("regression", 3))
+    cl.consolidate(batches("regression", 3))
+    before = _predictions(cl, data[0][0])["old"]
+    cl.add_classes("old", 1)
+    train(cl.train(), batches("segmentation", 2, [0, CLASSES]))
+    cl.remove_head("depth")
+    cl.remove_classes("old", [1])
+    assert not any("depth" in name for name in cl.state_dict()), "state of the removed head is left"
+    train(cl, data)
+    cl = reloaded(cl, learner(subject))
+    cl.rollback()
+    torch.testing.assert_close(
+        _predictions(cl, data[0][0]), {"old": before[:, [0, 2]]}, msg="rollback predicts differently"
+    )
+    train(cl.train(), data := batches("segmentation", 2, [0, 1]))
+    cl.consolidate(data)
+
+
+CHECKS = (finite_values, has_an_effect, no_side_effects, head_growth, save_and_resume, rollback, removal)
+
+
+@torch.no_grad()
+def _predictions(cl: Learner, images: Tensor) -> dict[str, Tensor]:
+    found: dict[str, Tensor] = cl.eval()(images)
+    return found
 
 
 def _observable(cl: Learner) -> dict[str, Tensor]:

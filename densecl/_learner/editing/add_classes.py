@@ -1,7 +1,7 @@
 """Giving a head more classes: in every layer that has a row for each, and in the model's own settings."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -22,6 +22,8 @@ from densecl._learner.editing.capacity import CapacityRequest, add_correction, w
 from densecl._learner.editing.undo import undone_on_failure
 from densecl._learner.regularizers import Regularizers
 from densecl._plugins.registry import inner_model, registry
+
+Groups = list[tuple[nn.Module, HeadLayout]]
 
 
 def grow(
@@ -65,7 +67,9 @@ def _add_classes(
     head = _as_asked(network.head(name), count, labels, settings)
     before, count = head.channels or 0, int(count)
     example = None if network.sharded else network.example()
-    modes = [] if example is None else [(each, _run(network, example, name, training=each)) for each in (False, True)]
+    modes = (
+        [] if example is None else [(each, trial_run(network, example, name, training=each)) for each in (False, True)]
+    )
     unprotected = head.origin == "model" and not head.consolidated
     untrained = unprotected or head.untrained == digest(network.module(name).parameters())
     network.heads[name] = head
@@ -78,7 +82,8 @@ def _add_classes(
         add_correction(network, name, range(before, before + count), capacity)
     for training, old in modes:
         if isinstance(old, CapturedPass) and example:
-            _check(head, count, old, _run(network, example, name, training=training), values=not training)
+            new = trial_run(network, example, name, training=training)
+            check_scores(head, old, new, range(before), _refusal(name), added=count, values=not training)
     network.heads[name] = dataclasses.replace(
         network.heads[name],
         pending=True,
@@ -122,7 +127,7 @@ def follow_rows(network: Network, regularizers: Regularizers, replacements: Repl
         regularizers.call("parameter_grown", name=names[grown.parameter], axis=grown.axis, places=grown.places)
 
 
-def row_groups(network: Network, head: HeadInfo) -> list[tuple[nn.Module, HeadLayout]]:
+def row_groups(network: Network, head: HeadInfo) -> Groups:
     """Each group of layers that has rows for the head's channels, with the module that its paths start at."""
     rest = [(network.model, layout) for layout in head.rest]
     own = moved(head.layout, head.path, "")
@@ -133,20 +138,27 @@ def row_groups(network: Network, head: HeadInfo) -> list[tuple[nn.Module, HeadLa
 def set_channels(network: Network, name: str, channels: int) -> Replacements:
     head = network.head(name)
     groups, before = row_groups(network, head), head.channels or 0
-    _check_resizable(network, head, groups)
+    check_resizable(network, head, groups, "grow")
     replacements: Replacements = {}
     for module, layout in groups:
         replacements |= resize(module, layout, before, channels)
-    for module, layout in groups:
-        whole = moved(layout, head.path, "") if head.origin == "model" and layout is head.layout else None
-        set_counts(network.model if whole else module, whole or layout, before, channels)
     # Once 255 is a class, another value has to mean "ignore".
     void = NOTHING if head.ignore_index == VOID and head.exclusive and channels > VOID >= before else head.ignore_index
-    network.heads[name] = head = dataclasses.replace(head, channels=channels, grown=True, ignore_index=void)
+    finish_resizing(
+        network, dataclasses.replace(head, channels=channels, grown=True, ignore_index=void), groups, before
+    )
+    return replacements
+
+
+def finish_resizing(network: Network, head: HeadInfo, groups: Groups, before: int) -> None:
+    """The layers in `groups` have the channels of `head` now. Bring all that counts them in line."""
+    for module, layout in groups:
+        whole = moved(layout, head.path, "") if head.origin == "model" and layout is head.layout else None
+        set_counts(network.model if whole else module, whole or layout, before, head.channels or 0)
+    network.heads[head.name] = head
     if head.origin == "model":
         describe_in_settings(network.model, head)
     network.hooks.refresh()
-    return replacements
 
 
 def describe_in_settings(model: nn.Module, head: HeadInfo) -> None:
@@ -156,26 +168,26 @@ def describe_in_settings(model: nn.Module, head: HeadInfo) -> None:
     registry().call("densecl_head_changed", model=inner, head=head)
 
 
-def _check_resizable(network: Network, head: HeadInfo, groups: list[tuple[nn.Module, HeadLayout]]) -> None:
+def check_resizable(network: Network, head: HeadInfo, groups: Groups, action: str) -> None:
     layers = [module.get_submodule(path) for module, layout in groups for path in layout.layers + layout.mixers]
     if not layers or head.channels is None:
         raise DenseCLError(
             f"The channels of head {head.name!r} are not the rows of convolutions or linear layers, so it cannot "
-            "grow. Pass a head of your own to add_head(..., module=...)."
+            f"{action}. Pass a head of your own to add_head(..., module=...)."
         )
     inside = {parameter for layer in layers for parameter in layer.parameters()}
     if any(map(is_sharded, inside)):
         raise DenseCLError(
-            f"FSDP cannot change the size of head {head.name!r}. Call add_classes, or load a checkpoint with more "
-            "classes, before fully_shard."
+            f"FSDP cannot change the size of head {head.name!r}. Add or remove classes, or load a checkpoint with "
+            "other classes, before fully_shard."
         )
     own = {each for layer in layers for each in layer.modules()}
     for path, other in network.root.named_modules():
         if other not in own and inside.intersection(other.parameters(recurse=False)):
-            raise DenseCLError(f"Head {head.name!r} shares weights with {path}, so it cannot grow. Use add_head.")
+            raise DenseCLError(f"Head {head.name!r} shares weights with {path}, so it cannot {action}. Use add_head.")
 
 
-def _run(network: Network, example: Inputs, head: str, *, training: bool) -> CapturedPass | Exception:
+def trial_run(network: Network, example: Inputs, head: str, *, training: bool) -> CapturedPass | Exception:
     try:
         with torch.no_grad(), evaluating(network.root), in_mode(network.root, training=training):
             return network.run(example.map(Tensor.clone), [head])
@@ -185,25 +197,42 @@ def _run(network: Network, example: Inputs, head: str, *, training: bool) -> Cap
         return error
 
 
-def _check(head: HeadInfo, count: int, before: CapturedPass, after: CapturedPass | Exception, *, values: bool) -> None:
-    """Without `values`, only the shape is checked: in train mode a model may add noise."""
+def _refusal(name: str) -> Callable[[str], DenseCLError]:
+    return lambda cause: DenseCLError(
+        f"Head {name!r} cannot grow: {cause}. Learn the new classes with add_head instead."
+    )
 
-    def refused(cause: str) -> DenseCLError:
-        return DenseCLError(f"Head {head.name!r} cannot grow: {cause}. Learn the new classes with add_head instead.")
 
+def check_scores(
+    head: HeadInfo,
+    before: CapturedPass,
+    after: CapturedPass | Exception,
+    kept: Sequence[int],
+    refused: Callable[[str], DenseCLError],
+    *,
+    added: int = 0,
+    values: bool,
+) -> None:
+    """That the classes `kept` come first and score as before.
+
+    Without `values`, only the shape is checked: in train mode a model may add noise.
+    """
     if isinstance(after, Exception):
-        raise refused(f"with more channels the model fails, with {type(after).__name__}: {after}") from after
+        change = "more" if added else "fewer"
+        raise refused(f"with {change} channels the model fails, with {type(after).__name__}: {after}") from after
     if head.name not in before.predictions:
         return
     old, new = (widened(each.predictions[head.name].logits) for each in (before, after))
-    if new.shape != (len(old), old.shape[1] + count, *old.shape[2:]):
+    if new.shape != (len(old), len(kept) + added, *old.shape[2:]):
         raise refused(f"the model then predicts {tuple(new.shape)}, where it predicted {tuple(old.shape)}")
-    new = new[:, : old.shape[1]]
+    old, new = old[:, list(kept)], new[:, : len(kept)]
     if head.exclusive:  # a log-softmax shifts all of a pixel's logits
         old, new = (each - each.mean(1, keepdim=True) for each in (old, new))
     dtype = before.predictions[head.name].logits.dtype
     if values and not before.predictions[head.name].pooled and old.isfinite().all() and not agree(new, old, dtype):
-        raise refused("the model mixes its channels after the last layer, so the old ones would change")
+        raise refused(
+            f"the model mixes its channels after the last layer, so the {'old' if added else 'other'} ones would change"
+        )
 
 
 def thaw(network: Network, head: HeadInfo, replacements: Replacements) -> Any:

@@ -59,6 +59,10 @@ def add_head(
 ) -> None:
     """`detach` says that a head with capacity leaves the shared layers alone. `settings` are fields of `HeadInfo`."""
     check_head_name(name)
+    if name in network.heads and network.heads[name].removed:
+        raise DenseCLError(
+            f"{name!r} still names layers of the model's own, though that head was removed. Use another."
+        )
     if name in network.heads:
         raise DenseCLError(f"There is a head named {name!r} already. Choose another name, or use add_classes.")
     if hasattr(network.added, name):

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import torch
 from torch import Tensor, nn
 
@@ -16,6 +17,7 @@ from densecl._distributed.ranks import gathered, place
 from densecl._distributed.shards import is_sharded, whole
 from densecl._heads.capacity import Capacity
 from densecl._heads.corrections import Corrections
+from densecl._heads.info import HeadInfo
 from densecl._heads.stem import Stem
 from densecl._heads.surgery import Replacements
 from densecl._importance.state import below
@@ -24,36 +26,73 @@ from densecl._isolation.randomness import private_randomness
 from densecl._kernels import empty_like
 from densecl._learner.editing.add_classes import set_channels
 from densecl._learner.editing.add_input import set_bands
+from densecl._learner.editing.snapshot import Snapshot, on_host
 from densecl._learner.options import saved_options
 from densecl._learner.regularizers import Regularizers
-from densecl._learner.saving.manifest import Manifest, Progress, SavedInput, SavedTeacher, read_manifest, saved_heads
+from densecl._learner.saving.manifest import (
+    Manifest,
+    Progress,
+    SavedInput,
+    SavedSnapshot,
+    SavedTeacher,
+    head_fields,
+    read_manifest,
+    saved_heads,
+)
 from densecl._learner.saving.rebuild import rebuild
 from densecl._teacher.teacher import Teacher
 
 PREFIX = "densecl."
 MANIFEST = f"{PREFIX}manifest"
 TEACHER = f"{PREFIX}teacher."
+ROLLBACK = f"{PREFIX}rollback."
 
 
 def learner_state(
-    network: Network, regularizers: Regularizers, teacher: Teacher | None, progress: Progress, settings: dict[str, Any]
+    network: Network,
+    regularizers: Regularizers,
+    teacher: Teacher | None,
+    past: Snapshot | None,
+    progress: Progress,
+    settings: dict[str, Any],
 ) -> dict[str, Tensor]:
     bands, taught = network.hooks.bands, teacher and teacher.network.hooks.bands
     manifest = Manifest(
-        saved_heads(network),
+        saved_heads(network.heads.values()),
         {name: module.shape for name, module in network.added.items() if isinstance(module, Capacity | Corrections)},
         {name: saved_options(regularizer) for name, regularizer in regularizers.items()},
         SavedTeacher(teacher.names, teacher.channels, taught.count if taught else None) if teacher else None,
         progress,
         settings,
         SavedInput(Stem(bands.stem.layers, bands.stem.bandwise, bands.stem.axis), bands.widths) if bands else None,
+        _described(past) if past else None,
     )
     state = {MANIFEST: manifest.tensor()}
     if teacher:
         state |= teacher.network.root.state_dict(prefix=TEACHER)
     for name in regularizers:
         state |= {f"{PREFIX}regularizers.{name}/{key}": each for key, each in regularizers.state_of(name).items()}
+    if past:
+        state |= {f"{ROLLBACK}weights/{name}": each for name, each in past.weights.items()}
+        for name, own in past.states.items():
+            state |= {f"{ROLLBACK}regularizers.{name}/{key}": each for key, each in own.items()}
     return state
+
+
+def _described(past: Snapshot) -> SavedSnapshot:
+    fields: dict[str, Any] = vars(past) | {"heads": saved_heads(past.heads.values())}
+    return SavedSnapshot(**{name: fields[name] for name in SavedSnapshot.__struct_fields__})
+
+
+def _snapshot(saved: SavedSnapshot, state: Mapping[str, Tensor], regularizers: Iterable[str]) -> Snapshot:
+    def copies(prefix: str) -> dict[str, Tensor]:
+        return {key: on_host(each) for key, each in below(ROLLBACK + prefix, state).items()}
+
+    fields: dict[str, Any] = msgspec.structs.asdict(saved) | {
+        "heads": {each["name"]: HeadInfo(**head_fields(each)) for each in saved.heads}
+    }
+    states = {name: copies(f"regularizers.{name}/") for name in regularizers}
+    return Snapshot(**fields, weights=copies("weights/"), states=states)
 
 
 def write_checkpoint(path: Path, state: dict[str, Tensor], parameters: Iterable[str]) -> None:
@@ -81,6 +120,7 @@ def write_checkpoint(path: Path, state: dict[str, Tensor], parameters: Iterable[
 class Restored:
     manifest: Manifest
     teacher: Teacher | None
+    past: Snapshot | None
     replacements: Replacements
 
 
@@ -99,9 +139,10 @@ def restore(network: Network, regularizers: Regularizers, state: Mapping[str, Te
             own = {key: whole(each) for key, each in below(f"{PREFIX}regularizers.{name}/", state).items()}
             copies = {key: empty_like(tensor).copy_(tensor).to(network.device) for key, tensor in own.items()}
             regularizers.load_state(name, copies)
+        past = _snapshot(manifest.rollback, state, regularizers) if manifest.rollback else None
         replacements = rebuild(network, manifest)
         network.watch_layers(trial.layers)
-        return Restored(manifest, teacher, replacements)
+        return Restored(manifest, teacher, past, replacements)
 
 
 def without_wrappers(state: Mapping[str, Tensor], own: Iterable[str]) -> Mapping[str, Tensor]:

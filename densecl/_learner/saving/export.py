@@ -119,8 +119,13 @@ def _with_head(network: Network, head: HeadInfo, host: HeadInfo) -> nn.Module:
         for layout in levels if known_head(network.model) else ():  # its family's from_pretrained needs them alike
             with private_randomness():
                 resize(model, layout, before, after)
-        describe_in_settings(model, dataclasses.replace(head, labels=host.labels | head.labels))
+        describe_in_settings(model, dataclasses.replace(head, labels=_labels(head, host)))
     return model
+
+
+def _labels(head: HeadInfo, host: HeadInfo) -> dict[int, str]:
+    same_ids = head.origin == "copy" and not (head.shrunk or host.shrunk)
+    return host.labels | head.labels if same_ids else head.labels
 
 
 @torch.no_grad()

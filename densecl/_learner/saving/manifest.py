@@ -1,13 +1,12 @@
 """The part of a checkpoint that describes it, as JSON, and its migration from earlier formats."""
 
 from collections import ChainMap
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import msgspec
 from torch import Tensor
 
-from densecl._capture.network import Network
 from densecl._common.errors import DenseCLError
 from densecl._common.files import check_format
 from densecl._common.tensors import from_json, to_json
@@ -42,6 +41,19 @@ class Progress(msgspec.Struct):
     checksum: int | None = None
 
 
+class SavedSnapshot(msgspec.Struct):
+    """The fields of a `Snapshot` that hold no tensors."""
+
+    heads: list[dict[str, Any]]
+    widths: tuple[int, ...]
+    current: str | None
+    steps: int
+    training: bool
+    grown: tuple[str, ...]
+    thawed: tuple[str, ...]
+    renamed: dict[str, str]
+
+
 class Manifest(msgspec.Struct):
     """`heads` has each `HeadInfo`'s fields, `capacities` their shapes by head, and `settings` are `wrap`'s."""
 
@@ -52,6 +64,7 @@ class Manifest(msgspec.Struct):
     progress: Progress
     settings: dict[str, Any]
     input: SavedInput | None = None
+    rollback: SavedSnapshot | None = None
     format: int = CHECKPOINT_FORMAT
 
     def tensor(self) -> Tensor:
@@ -63,14 +76,11 @@ def _number(value: Any) -> Any:
     return value.item()
 
 
-def saved_heads(network: Network) -> list[dict[str, Any]]:
+def saved_heads(heads: Iterable[HeadInfo]) -> list[dict[str, Any]]:
     def described(layout: HeadLayout) -> dict[str, Any]:
         return {name: value for name, value in vars(layout).items() if name not in LAYOUT_CODE}
 
-    return [
-        vars(head) | {"layout": described(head.layout), "rest": list(map(described, head.rest))}
-        for head in network.heads.values()
-    ]
+    return [vars(head) | {"layout": described(head.layout), "rest": list(map(described, head.rest))} for head in heads]
 
 
 def head_fields(saved: Mapping[str, Any]) -> dict[str, Any]:
@@ -102,7 +112,7 @@ def read_manifest(tensor: Tensor | None) -> Manifest:
             fields = _from_format_1(fields)
         check_format(fields["format"], CHECKPOINT_FORMAT, "The checkpoint")
         manifest = msgspec.convert(fields, Manifest)
-        for head in manifest.heads:
+        for head in manifest.heads + (manifest.rollback.heads if manifest.rollback else []):
             HeadInfo(**ChainMap[str, Any](head_fields(head), {"layout": HeadLayout()}))
     except (LookupError, TypeError, ValueError, AttributeError, RecursionError) as error:
         raise DenseCLError(f"The checkpoint's manifest is damaged: {error!r}. Use another copy.") from error

@@ -11,7 +11,7 @@ from densecl._heads.kinds.base import VOID
 from densecl._heads.stem import Bands
 from densecl._heads.surgery import Replacements
 from densecl._heads.tracing.layout import count_channels, layout_of, stated_layout
-from densecl._learner.editing.add_classes import row_groups, set_channels
+from densecl._learner.editing.add_classes import describe_in_settings, row_groups, set_channels
 from densecl._learner.editing.add_head import add_head
 from densecl._learner.editing.add_input import find_stem, set_bands
 from densecl._learner.editing.capacity import CapacityRequest, add_correction
@@ -52,8 +52,10 @@ def _rebuild_heads(network: Network, manifest: Manifest) -> Replacements:
         if head.channels != saved["channels"]:
             network.heads[name] = dataclasses.replace(head, labels=saved.get("labels", {}))
             replacements |= set_channels(network, name, saved["channels"])
-        saved.update(layout=head.layout, **stated.get(name, {}))
+        saved.update(layout=head.layout, **({} if saved.get("shrunk") else stated.get(name, {})))
         network.heads[name] = dataclasses.replace(head, **saved)
+        if saved.get("shrunk") and head.origin == "model":  # its ids have changed, even if their number has not
+            describe_in_settings(network.model, network.heads[name])
         _correct(network, name, manifest)
     network.hooks.refresh()
     return replacements
@@ -112,10 +114,10 @@ def _check_same(head: HeadInfo, saved: dict[str, Any]) -> None:
             f"Head {head.name!r} has the capacity {saved['capacity']!r} in the checkpoint, and "
             f"{head.capacity!r} here. Load into a fresh wrap, which adds the head as it was."
         )
-    # Only a head that has grown may differ in size, and only by being smaller here.
-    grown = saved["grown"] and (head.channels or 0) < saved["channels"]
+    # A head may be smaller here only if it has grown, and have any size if it has lost classes.
+    resized = saved.get("shrunk") or (saved["grown"] and (head.channels or 0) < saved["channels"])
     saved["channels"] = saved["channels"] or head.channels
-    if (head.path, head.kind) != (saved["path"], saved["kind"]) or not (grown or head.channels == saved["channels"]):
+    if (head.path, head.kind) != (saved["path"], saved["kind"]) or not (resized or head.channels == saved["channels"]):
         raise DenseCLError(
             f"Head {head.name!r} is a {saved['kind']} head with {saved['channels']} channels at {saved['path']!r} in "
             f"the checkpoint, and a {head.kind} head with {head.channels} at {head.path!r} here."
@@ -133,6 +135,6 @@ def _add(network: Network, saved: dict[str, Any], manifest: Manifest) -> None:
     channels = (network.head(like).channels if copy else None) or saved["channels"]
     capacity = CapacityRequest(saved["capacity"], manifest.capacities[name]) if saved["capacity"] and not copy else None
     add_head(network, name, channels, kind=saved["kind"], like=like, copy=copy, module=None, capacity=capacity)
-    if channels != saved["channels"]:  # one of the two has grown since the copy was made
+    if channels != saved["channels"]:  # one of the two has changed size since the copy was made
         network.heads[name] = dataclasses.replace(network.heads[name], background=None)
         set_channels(network, name, saved["channels"])

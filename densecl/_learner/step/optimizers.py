@@ -1,7 +1,8 @@
 """A learner's part in each step of its optimizers, and keeping the attached one current."""
 
+import itertools
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -13,7 +14,8 @@ from densecl._common.errors import DenseCLError
 from densecl._common.optimizers import parameter_ids
 from densecl._common.tensors import corner
 from densecl._heads.corrections import new_modules
-from densecl._heads.surgery import Grown, Replacements
+from densecl._heads.shrinking import Shrunk
+from densecl._heads.surgery import Grown
 from densecl._importance.pulls import end_step, pulls_in_step
 from densecl._learner.regularizers import STEP_HOOKS, Regularizers
 from densecl._learner.step.guards import Guards
@@ -24,7 +26,7 @@ from densecl.extend.update import Update
 class Optimizers:
     def __init__(self, network: Network, regularizers: Regularizers, guards: Guards) -> None:
         self._network, self._regularizers, self._guards = network, regularizers, guards
-        self._replaced: Replacements = {}
+        self._replaced: dict[Tensor, Grown | Shrunk] = {}
         self._attached: Callable[[], Optimizer | None] = _nothing
         self._stepped: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         self._strangers: weakref.WeakKeyDictionary[Optimizer, object] = weakref.WeakKeyDictionary()
@@ -47,9 +49,9 @@ class Optimizers:
         self._attached = weakref.ref(optimizer)
         self.update({})
 
-    def update(self, replacements: Replacements) -> None:
-        """Give the attached optimizer the grown parameters, with their state, and those of added heads."""
-        self._replaced |= replacements
+    def update(self, replacements: Mapping[Any, Grown | Shrunk]) -> None:
+        """Give the attached optimizer the resized parameters, with their state, and those of added heads."""
+        self._replaced |= {old: new for old, new in replacements.items() if isinstance(old, nn.Parameter)}
         self._passed_over.clear()
         self._afterwards.clear()
         optimizer = self._attached()
@@ -57,10 +59,9 @@ class Optimizers:
             return
         for group in optimizer.param_groups:
             for index, old in enumerate(group["params"]):
-                while grown := self._replaced.get(old):
-                    state = optimizer.state.pop(old, {})
-                    optimizer.state[grown.parameter] = {key: _grown(value, old, grown) for key, value in state.items()}
-                    group["params"][index] = old = grown.parameter
+                while new := self._replaced.get(old):
+                    optimizer.state[new.parameter] = _resized(optimizer.state.pop(old, {}), old, new)
+                    group["params"][index] = old = new.parameter
         names = {parameter: name for name, parameter in self._network.parameters.items()}
         for parameter, name in self._new_parameters().items():
             head = self._network.heads[name]
@@ -71,6 +72,31 @@ class Optimizers:
                 group = max(optimizer.param_groups, key=lambda group: len(host.intersection(group["params"])))
                 group["params"].append(parameter)
                 group.get("param_names", []).append(names[parameter])
+
+    def drop_missing(self, before: Iterable[Tensor]) -> None:
+        """Of the parameters `before`, take those that are gone for good from the attached optimizer."""
+        gone = set(map(self._latest, before)) - set(self._network.parameters.values())
+        self._replaced = {old: new for old, new in self._replaced.items() if self._latest(old) not in gone}
+        if (optimizer := self._attached()) is None:
+            return
+        for group in optimizer.param_groups:  # an empty one stays, because a scheduler counts them
+            stays = [each not in gone for each in group["params"]]
+            for key in group.keys() & {"params", "param_names"}:
+                group[key][:] = itertools.compress(group[key], stays)
+        for parameter in gone:
+            optimizer.state.pop(parameter, None)
+
+    def start_afresh(self) -> None:
+        """The weights have gone back, so the attached optimizer's momentum is of steps that were never taken."""
+        self._weights_version = None
+        if optimizer := self._attached():
+            for parameter in self._network.parameters.values():
+                optimizer.state.pop(parameter, None)
+
+    def _latest(self, parameter: Tensor) -> Tensor:
+        while new := self._replaced.get(parameter):
+            parameter = new.parameter
+        return parameter
 
     def check(self) -> None:
         """Raise if a training step would silently do less than the user expects."""
@@ -84,7 +110,7 @@ class Optimizers:
             if id(parameter) not in updated:
                 raise DenseCLError(
                     f"Head {head!r} has new weights that get gradients, but no optimizer updates them. Build it from "
-                    "cl.parameters() after add_head, add_classes and add_input, or call cl.attach(optimizer)."
+                    "cl.parameters() after any change of heads, classes or bands, or call cl.attach(optimizer)."
                 )
 
     def concerns(self, optimizer: Optimizer) -> bool:
@@ -101,7 +127,7 @@ class Optimizers:
         owned, attached = parameter_ids(optimizer), self._attached()
         self._guards.before_step(optimizer, owned)
         self._stepped.add(optimizer)
-        for parameter, head in self._new_parameters().items():
+        for parameter, head in (self._stale(owned) | self._new_parameters()).items():
             if parameter.requires_grad and parameter.grad is not None and id(parameter) not in owned:
                 self._passed_over[parameter] = head  # judged at the next pass: another optimizer may yet step
         self._count_step()
@@ -139,11 +165,22 @@ class Optimizers:
         self._network.steps += version != self._weights_version
         self._weights_version = version
 
+    def _stale(self, owned: set[int]) -> dict[Any, str]:
+        """What has replaced shrunk parameters that an optimizer still has, each with a head that it serves."""
+        heads = [name for name, head in self._network.heads.items() if not head.removed]
+        stale = [
+            self._latest(old) for old, new in self._replaced.items() if isinstance(new, Shrunk) and id(old) in owned
+        ]
+        owners: dict[Tensor, str] = (
+            {each: name for name in heads for each in self._network.module(name).parameters()} if stale else {}
+        )
+        return {each: owners.get(each, heads[0]) for each in stale}
+
     def _new_parameters(self) -> dict[nn.Parameter, str]:
         """Those of new heads and of grown layers, each with the head whose task trains it."""
         network = self._network
         pending = [head for head in network.heads.values() if head.pending]
-        grown = {each.parameter for each in self._replaced.values()} if pending else set()
+        grown = {each.parameter for each in self._replaced.values() if pending and isinstance(each, Grown)}
         found = {each: pending[-1].name for each in network.parameters.values() if each in grown} if grown else {}
         for head in pending:
             own = network.module(head.name).parameters() if head.origin != "model" or found else ()
@@ -166,6 +203,14 @@ def _unscale(optimizer: Any) -> bool:
 
 def _nothing() -> None:
     return None
+
+
+def _resized(state: dict[str, Any], old: Tensor, new: Grown | Shrunk) -> dict[str, Any]:
+    if isinstance(new, Shrunk):
+        return {key: new.applied(each) if isinstance(each, Tensor) else each for key, each in state.items()}
+    if new.parameter.numel() < old.numel():  # a checkpoint has fewer classes, and does not say which
+        return {}
+    return {key: _grown(each, old, new) for key, each in state.items()}
 
 
 def _grown(state: Any, old: Tensor, grown: Grown) -> Any:

@@ -13,6 +13,7 @@ from densecl import DenseCLError, HeadInfo, Inputs
 from densecl.extend import checked_target, digest, required_target, tree_map
 
 HALF_EXPONENT = 15  # float16 holds less than 2 ** 16
+VOID = 255  # a remembered label beyond its head's classes does not count, and this one fits a byte
 
 
 class Packed(NamedTuple):
@@ -96,6 +97,28 @@ def split(inputs: Inputs, target: Tensor | None, head: HeadInfo, task: int) -> l
         key = digest([task, call, *(each.values for each in packed)])
         examples.append(Example(key, head.name, task, head.channels, head.grown_from, classes, call, packed))
     return examples
+
+
+def with_classes(example: Example, head: HeadInfo, kept: Sequence[int]) -> Example | None:
+    """For a head that keeps only these classes. Pixels of the others no longer count. None if no label is left."""
+    before = example.channels or head.channels or 0
+    ids = {old: new for new, old in enumerate(kept) if old < before}
+    if len(ids) == before:
+        return example
+    *inputs, target = example.tensors
+    classes = [ids[old] for old in example.classes if old in ids]
+    if not (classes if head.exclusive else ids):
+        return None
+    if head.exclusive:
+        void, labels = VOID if len(ids) <= VOID else -1, target.values.long()
+        table = [ids.get(old, void) if old in example.classes else void for old in range(before + 1)]
+        target = Packed.of(labels.new_tensor(table)[torch.where((labels >= 0) & (labels < before), labels, before)])
+    else:
+        target = target._replace(values=target.values[:, list(ids)])
+    grown_from = example.grown_from and sum(old < example.grown_from for old in ids)
+    return dataclasses.replace(
+        example, channels=len(ids), grown_from=grown_from or None, classes=classes, tensors=[*inputs, target]
+    )
 
 
 def _flattened(image: Inputs) -> tuple[str, list[Tensor]]:

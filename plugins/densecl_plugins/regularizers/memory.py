@@ -13,7 +13,7 @@ from densecl import Forward, HeadInfo, State, Task, check_number, supervised_los
 from densecl.extend import Network, add_up, below, evaluating, from_json, gathered, place, to_json, widened
 
 from ..background import old_scores
-from .examples import Example, batch_key, joined, split
+from .examples import Example, batch_key, joined, split, with_classes
 
 Named = Mapping[str, Tensor]
 
@@ -76,6 +76,13 @@ class Memory(State):
 
     def follow(self, parameters: Named) -> None:
         """Examples stay on the host until they are drawn."""
+
+    def head_removed(self, head: HeadInfo) -> None:
+        self.examples = [each for each in self.examples if each.head != head.name]
+
+    def classes_removed(self, head: HeadInfo, kept: Sequence[int]) -> None:
+        left = (with_classes(each, head, kept) if each.head == head.name else each for each in self.examples)
+        self.examples = list(filter(None, left))
 
     def state_dict(self) -> dict[str, Tensor]:
         index = to_json(
