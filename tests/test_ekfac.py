@@ -10,7 +10,9 @@ from hypothesis import strategies as st
 from torch import nn
 
 import densecl
-from densecl_plugins.regularizers.eigenbasis import Basis, eigenbasis, gram, rotated_modes
+from densecl_plugins.regularizers.eigenbasis import Basis, eigenbasis, sketches
+from densecl_plugins.regularizers.rotated_quadratic import Term
+from densecl_plugins.regularizers.rotation import RANK, fitted, matrix, sketch
 from tiny import Net, assert_gradients, assert_near, consolidated, disturb, images, kl, masks, train, weights
 
 
@@ -99,13 +101,47 @@ def test_a_temperature_gives_the_fisher_of_the_softened_probabilities():
 @given(st.lists(st.integers(1, 4), min_size=2, max_size=5), st.integers(0, 99))
 def test_a_turn_keeps_lengths_and_carrying_keeps_the_sum(shape, seed):
     torch.manual_seed(seed)
+    shape[seed % 2] += 3 * RANK * (seed % 3 == 0)
     values, other = torch.randn(2, *shape, dtype=torch.float64)
-    basis, second = (eigenbasis({mode: gram(each, mode) for mode in rotated_modes(shape)}) for each in (values, other))
+    basis, second = (eigenbasis(sketches(each)) for each in (values, other))
     assert_near(basis.back(basis.turn(other)), other, 1e-10)
     assert_near(basis.turn(other).norm(), other.norm(), 1e-10)
     assert_near(basis.carried(values**2, basis), values**2, 1e-10)
     for target in (second, Basis({})):
         assert_near(basis.carried(values**2, target).sum(), (values**2).sum(), 1e-10)
+
+
+@pytest.mark.parametrize(("size", "rank"), [(3 * RANK, 3 * RANK), (9 * RANK, 9 * RANK), (9 * RANK, 5), (3 * RANK, 0)])
+def test_a_long_mode_gets_its_stiffest_directions_as_its_first_coordinates(size, rank):
+    directions = torch.linalg.qr(torch.randn(size, size, dtype=torch.float64))[0]
+    lengths = torch.arange(1.0, size + 1) ** -1.5 * (torch.arange(size) < rank)
+    whole = matrix(fitted(sketch((directions * lengths).float()))).double()
+    assert_near(whole.T @ whole, torch.eye(size).double(), 1e-5)
+    assert ((whole * directions).sum(0).abs()[: min(rank, 16)] > 0.99).all()
+
+
+@pytest.mark.parametrize("shape", [(5, 3, 2), (3, 3 * RANK)])
+@pytest.mark.parametrize("axis", [0, 1])
+def test_rows_that_come_and_go_leave_the_quadratic_of_the_others(shape, axis):
+    def fisher(term):
+        units = torch.eye(term.anchor.numel()).double().view(-1, *term.anchor.shape)
+        whole = torch.stack([term.basis.turn(each).flatten() for each in units])
+        return (whole * term.importance.flatten()) @ whole.T, whole
+
+    def entries(term, rows):
+        return torch.arange(term.anchor.numel()).view(term.anchor.shape).index_select(axis, rows).flatten()
+
+    anchor, slope = torch.randn(2, *shape).double()
+    term, rows = Term(anchor, slope**2, eigenbasis(sketches(slope))), torch.arange(shape[axis])
+    before, places = fisher(term)[0], rows + (rows > 0)
+    grown = term.grown([size + (each == axis) for each, size in enumerate(shape)], axis, places)
+    after, old = fisher(grown)[0], entries(grown, places)
+    assert_near(after[old][:, old], before, 1e-10)
+    assert_near(after.trace(), before.trace(), 1e-10)
+    shrunk, left = term.shrunk(axis, rows[1:]), entries(term, rows[1:])
+    whole = fisher(shrunk)[1]
+    assert_near(shrunk.importance.flatten(), (whole.T @ before[left][:, left] @ whole).diag(), 1e-10)
+    assert torch.equal(shrunk.anchor.flatten(), anchor.flatten()[left])
 
 
 def test_many_tasks_take_the_memory_of_one_and_each_stays_protected():

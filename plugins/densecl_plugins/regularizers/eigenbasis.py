@@ -3,14 +3,17 @@
 The modes are (outputs, inputs, kernel positions). A linear layer has one position, and a vector is not rotated.
 """
 
+import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-LARGEST = 1024  # a longer mode stays as it is, since turning costs its length for each weight
+from .rotation import fitted, is_whole, matrix, sketch, turned
+
+LARGEST = 8192  # a longer mode stays as it is, since merging two tasks takes the square of its length
 
 
 def rotated_modes(shape: Sequence[int]) -> list[int]:
@@ -19,60 +22,77 @@ def rotated_modes(shape: Sequence[int]) -> list[int]:
     return [mode for mode, size in enumerate(sizes) if 1 < size <= LARGEST and several]
 
 
-def gram(values: Tensor, mode: int) -> Tensor:
-    """The Gram matrix of `values` unfolded along `mode`."""
-    rows = _by_mode(values).movedim(mode, 0).flatten(1)
-    return rows @ rows.T
+def sketches(gradient: Tensor) -> dict[int, Tensor]:
+    """Of the Gram matrix of `gradient`, unfolded along each mode that is to be rotated."""
+    return {mode: sketch(_unfolded(gradient, mode)) for mode in rotated_modes(gradient.shape)}
 
 
 class Basis(NamedTuple):
-    """`vectors` has an orthogonal matrix for each rotated mode, whose columns are the new directions.
+    """`rotations` has one for each rotated mode. With a stack for each, `turn` and `back` take a stack of tensors."""
 
-    With a stack of matrices for each mode, `turn` and `back` take a stack of tensors.
-    """
+    rotations: dict[int, Tensor]
 
-    vectors: dict[int, Tensor]
+    def turn(self, values: Tensor, *, spare: bool = False) -> Tensor:
+        """The coordinates of `values` in this basis, in the same shape. `spare` values may be overwritten."""
+        return _along_modes(values if spare else values.clone(), self.rotations, turned, (0, 2, 1))
 
-    def turn(self, values: Tensor) -> Tensor:
-        """The coordinates of `values` in this basis, in the same shape."""
-        return _multiplied(values, self.vectors)
+    def back(self, values: Tensor, *, spare: bool = False) -> Tensor:
+        multiply = functools.partial(turned, back=True)
+        return _along_modes(values if spare else values.clone(), self.rotations, multiply, (1, 2, 0))
 
-    def back(self, values: Tensor) -> Tensor:
-        return _multiplied(values, {mode: each.mT for mode, each in self.vectors.items()})
+    def root(self, importance: Tensor, mode: int) -> Tensor:
+        """R · Rᵀ is the mean Gram matrix of gradients whose mean square in this basis is `importance`."""
+        return self._matrix(importance, mode) * _unfolded(importance, mode).sum(1).sqrt()
 
-    def gram(self, importance: Tensor, mode: int) -> Tensor:
-        """The mean Gram matrix of gradients whose mean square in this basis is `importance`."""
-        sums = _by_mode(importance).movedim(mode, 0).flatten(1).sum(1)
-        return (self.vectors[mode] * sums) @ self.vectors[mode].T if mode in self.vectors else sums.diag()
+    def carried(self, importance: Tensor, other: Basis, rows: dict[int, Tensor] | None = None) -> Tensor:
+        """The diagonal in the `other` basis of the matrix that has the diagonal `importance` in this one.
 
-    def carried(self, importance: Tensor, other: Basis) -> Tensor:
-        """The diagonal in the `other` basis of the matrix that has the diagonal `importance` in this one."""
-        changes = {mode: each.T for mode, each in self.vectors.items()}
-        changes |= {mode: changes[mode] @ each if mode in changes else each for mode, each in other.vectors.items()}
-        return _multiplied(importance, {mode: each.square() for mode, each in changes.items()})
+        Args:
+            rows: By mode, those that `other` still has, if it has lost some.
+        """
+        changes, rows = {}, rows or {}
+        for mode in self.rotations.keys() | other.rotations.keys() | rows.keys():
+            change = self._matrix(importance, mode)[rows.get(mode, slice(None))].T
+            changes[mode] = (turned(change, other.rotations[mode]) if mode in other.rotations else change).square()
+        return _along_modes(importance, changes, lambda rows, change, **_: rows @ change, (0, 2, 1))
 
     def to(self, like: Tensor) -> Basis:
-        return Basis({mode: each.to(like) for mode, each in self.vectors.items()})
+        return Basis({mode: each.to(like) for mode, each in self.rotations.items()})
+
+    def _matrix(self, like: Tensor, mode: int) -> Tensor:
+        if mode in self.rotations:
+            return matrix(self.rotations[mode])
+        return torch.eye(len(_unfolded(like, mode)), dtype=like.dtype, device=like.device)
 
 
-def eigenbasis(grams: dict[int, Tensor]) -> Basis:
-    wide = {mode: (each if each.is_cuda else each.cpu()).double() for mode, each in grams.items()}  # MPS has no float64
-    return Basis({mode: torch.linalg.eigh(wide[mode])[1].to(each).contiguous() for mode, each in grams.items()})
+def eigenbasis(sketched: dict[int, Tensor]) -> Basis:
+    return Basis({mode: fitted(each) for mode, each in sketched.items()})
 
 
-def _by_mode(values: Tensor) -> Tensor:
-    return values.reshape(*values.shape[:2], -1)
+def _unfolded(values: Tensor, mode: int) -> Tensor:
+    return values.reshape(*values.shape[:2], -1).movedim(mode, 0).flatten(1)
 
 
-def _multiplied(values: Tensor, matrices: dict[int, Tensor]) -> Tensor:
-    """Each mode's index is contracted with its matrix's rows. Stacks of matrices take a stack of tensors."""
-    if not matrices:
+def _along_modes(
+    values: Tensor, factors: dict[int, Tensor], multiply: Callable[..., Tensor], order: Sequence[int]
+) -> Tensor:
+    """`multiply` gets a matrix with a column for each index of the mode, and that mode's factor.
+
+    A mode needs no copy if it is first or last in memory. So the product along the kernel positions also swaps them
+    with the inputs there, and on the way back restores the layout.
+    """
+    if not factors:
         return values
-    stack = next(iter(matrices.values())).shape[:-2]
-    shape, result = values.shape[len(stack) :], values
-    # Each product moves the first mode to the end, so three of them restore the layout and none needs a copy.
-    for mode, size in enumerate((shape[0], shape[1], math.prod(shape[2:]))):
-        if size > 1:
-            result = result.reshape(*stack, size, -1).mT
-            result = result @ matrices[mode] if mode in matrices else result
-    return result.reshape(values.shape)
+    stack = next(iter(factors.values())).ndim - 2
+    kernel, result = values.shape[stack + 2 :], values.reshape(*values.shape[: stack + 2], -1)
+    for mode in filter(factors.__contains__, order):
+        if mode == 0:
+            result = multiply(result.flatten(-2).mT, factors[0]).mT.unflatten(-1, result.shape[-2:])
+        elif mode == 1:
+            rows = result.mT
+            result = multiply(rows.flatten(-3, -2), factors[1]).unflatten(-2, rows.shape[-3:-1]).mT
+        elif is_whole(factors[2]):
+            result = multiply(result, factors[2].unsqueeze(-3), transpose=True)
+        else:
+            result = multiply(result.flatten(-3, -2), factors[2]).unflatten(-2, result.shape[-3:-1])
+    return result.reshape(*result.shape[:-1], *kernel)

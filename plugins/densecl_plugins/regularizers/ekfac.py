@@ -8,9 +8,10 @@ from torch import Tensor
 import densecl
 from densecl.extend import add_up, gathered, whole, widened
 
-from .eigenbasis import Basis, eigenbasis, gram, rotated_modes
+from .eigenbasis import Basis, eigenbasis, sketches
 from .ewc import sampled_loss
 from .rotated_quadratic import RotatedQuadratic, Term
+from .rotation import sketch
 
 
 class EKFAC(densecl.Regularizer):
@@ -59,8 +60,17 @@ class EKFAC(densecl.Regularizer):
             grown = term.grown(self.network.parameters[name].shape, axis, places)
             self.quadratic.terms = self.quadratic.terms | {name: grown}
 
+    @torch.no_grad()
+    def parameter_shrunk(self, name: str, axis: int, places: Tensor) -> None:
+        if term := self.quadratic.terms.get(name):
+            self.quadratic.terms = self.quadratic.terms | {name: term.shrunk(axis, places)}
+
     def task_end(self, task: densecl.Task) -> None:
         self.quadratic.follow(self.network.parameters)
+        if not task.has_batches:  # only the defaults allow that. Earlier tasks are now held at today's weights.
+            terms = self.quadratic.terms
+            self.quadratic.terms = {name: term._replace(anchor=self._now(name)) for name, term in terms.items()}
+            return
         kept = 1.0 if self.decay is None else self.decay
         old = {name: term._replace(importance=kept * term.importance) for name, term in self.quadratic.terms.items()}
         bases = self._bases(task, old)
@@ -71,7 +81,7 @@ class EKFAC(densecl.Regularizer):
             each for name, (_, own) in changes if name in importance for each in own if parameters[each].ndim > 1
         }
         terms = old | {
-            name: self._merged(old.get(name), Term(self._now(name), importance[name][0], bases[name]))
+            name: self._merged(old.get(name), Term(self._now(name), importance[name][0].contiguous(), bases[name]))
             for name in sorted(importance.keys() - counted)
         }
         if not any(term.importance.any() for term in terms.values()):
@@ -86,10 +96,10 @@ class EKFAC(densecl.Regularizer):
 
     def _bases(self, task: densecl.Task, old: dict[str, Term]) -> dict[str, Basis]:
         """The eigenvectors of each mode's Gram matrix, summed over all tasks."""
-        grams = self._mean(task, 0, lambda _, slope: {mode: gram(slope, mode) for mode in rotated_modes(slope.shape)})
+        grams = self._mean(task, 0, lambda _, slope: sketches(slope))
         for name in grams.keys() & old.keys():
             for mode, values in grams[name].items():
-                values += old[name].basis.gram(old[name].importance, mode)
+                values += sketch(old[name].basis.root(old[name].importance, mode))
         return {name: eigenbasis(each) for name, each in grams.items()}
 
     def _mean(
@@ -107,7 +117,7 @@ class EKFAC(densecl.Regularizer):
                 if slope.numel() and (only is None or name in only):
                     own = totals.setdefault(name, {})
                     for key, values in square(name, widened(slope)).items():
-                        own[key] = own[key].add_(values) if key in own else values.contiguous()
+                        own[key] = own[key].add_(values) if key in own else values
 
         def objective(logits: Tensor, target: object) -> Tensor:
             temperature = 1.0 if task.head.rules.continuous else self.temperature

@@ -14,6 +14,7 @@ import densecl
 from densecl.extend import Pull, Spring, below, from_whole, local, whole, widened
 
 from .eigenbasis import Basis
+from .rotation import enlarged, fitted, sketch
 
 Named = Mapping[str, Tensor]
 CACHED = 2**20  # the most weights in a stack on a CPU, so that it stays in the cache
@@ -33,17 +34,23 @@ class Term(NamedTuple):
         """New rows get no importance, and are not rotated."""
         padding = [each for old, new in zip(self.anchor.shape, shape, strict=True) for each in (new - old, 0)][::-1]
         anchor, importance = F.pad(self.anchor, padding), F.pad(self.importance, padding)
-        vectors = {
-            mode: torch.block_diag(each, torch.eye(shape[mode] - len(each)).to(each)) if mode < 2 else each
-            for mode, each in self.basis.vectors.items()
-        }
         every = torch.arange(shape[axis], device=places.device)
         order = torch.cat([places, every[~torch.isin(every, places)]]).argsort().to(anchor.device)
-        if axis in vectors:
-            vectors[axis] = vectors[axis][order]
-        else:
-            importance = importance.index_select(axis, order)
-        return Term(anchor.index_select(axis, order), importance, Basis(vectors))
+        rotations = {
+            mode: enlarged(each, order) if mode == axis else each for mode, each in self.basis.rotations.items()
+        }
+        return Term(anchor.index_select(axis, order), importance.index_select(axis, order), Basis(rotations))
+
+    def shrunk(self, axis: int, places: Tensor) -> Term:
+        """Only the rows at `places` remain. Their mode gets a new rotation."""
+        places = places.to(self.anchor.device)
+        anchor = self.anchor.index_select(axis, places)
+        if not self.basis.rotations:
+            return Term(anchor, self.importance.index_select(axis, places), self.basis)
+        rotations = dict(self.basis.rotations)
+        if axis in rotations:
+            rotations[axis] = fitted(sketch(self.basis.root(self.importance, axis)[places]))
+        return Term(anchor, self.basis.carried(self.importance, Basis(rotations), {axis: places}), Basis(rotations))
 
 
 class RotatedQuadratic(densecl.State):
@@ -78,7 +85,7 @@ class RotatedQuadratic(densecl.State):
                 anchor, importance, basis = self.terms[name]
                 offset = whole(parameters[name]) - anchor + changes[name]
                 parts.append((importance * basis.turn(offset).square()).sum())
-        return functools.reduce(Tensor.add, parts) if parts else torch.zeros(())
+        return functools.reduce(Tensor.add, parts) if parts else torch.zeros((), device="cpu")
 
     def follow(self, parameters: Named) -> None:
         moved = {}
@@ -95,10 +102,11 @@ class RotatedQuadratic(densecl.State):
         for name, (anchor, importance, basis) in self.terms.items():
             state |= {f"anchor/{name}": anchor, f"importance/{name}": importance}
             # The leading ones tell densecl that these have no row for each of the parameter's.
-            state |= {f"basis{mode}/{name}": each[None, None] for mode, each in basis.vectors.items()}
+            state |= {f"basis{mode}/{name}": each[None, None] for mode, each in basis.rotations.items()}
         # Frameworks that save with safetensors would drop all but one of the views of a stack.
         return {
-            key: each.clone() if each.untyped_storage().nbytes() > each.nbytes else each for key, each in state.items()
+            key: (each.clone() if each.untyped_storage().nbytes() > each.nbytes else each).contiguous()
+            for key, each in state.items()
         }
 
     def load_state_dict(self, state: Named) -> None:
@@ -123,12 +131,14 @@ class _Stack:
 
     def __init__(self, places: list[int], terms: list[Term]) -> None:
         self.places, self._shapes = places, [each.anchor.shape for each in terms]
-        self._sizes, modes = [each.numel() for each in self._shapes], terms[0].basis.vectors
-        basis = Basis({mode: torch.stack([each.basis.vectors[mode] for each in terms]) for mode in modes})
+        self._sizes, modes = [each.numel() for each in self._shapes], terms[0].basis.rotations
+        basis = Basis({mode: torch.stack([each.basis.rotations[mode] for each in terms]) for mode in modes})
         self._rotated = bool(modes)
-        self.term = Term(
-            self.joined([each.anchor for each in terms]), self.joined([each.importance for each in terms]), basis
+        anchor, importance = (
+            self.joined([each.anchor for each in terms]),
+            self.joined([each.importance for each in terms]),
         )
+        self.term = Term(anchor, basis.turn(anchor).copy_(importance), basis)  # laid out like what it multiplies
 
     def joined(self, tensors: list[Tensor]) -> Tensor:
         return torch.stack(tensors) if self._rotated else torch.cat([each.reshape(-1) for each in tensors])
@@ -139,13 +149,13 @@ class _Stack:
         return [part.view(shape) for part, shape in zip(joined.split(self._sizes), self._shapes, strict=True)]
 
     def views(self) -> Iterator[Term]:
-        anchors, importances, vectors = (
+        anchors, importances, rotations = (
             self.parts(self.term.anchor),
             self.parts(self.term.importance),
-            self.term.basis.vectors,
+            self.term.basis.rotations,
         )
         for row, (anchor, importance) in enumerate(zip(anchors, importances, strict=True)):
-            yield Term(anchor, importance, Basis({mode: each[row] for mode, each in vectors.items()}))
+            yield Term(anchor, importance, Basis({mode: each[row] for mode, each in rotations.items()}))
 
     def basis(self, *, quick: bool) -> Basis:
         return self._quick_basis if quick else self.term.basis
@@ -158,8 +168,10 @@ class _Stack:
 def _stacks(terms: list[Term]) -> Iterator[_Stack]:
     groups: dict[object, list[int]] = collections.defaultdict(list)
     for place, (anchor, _, basis) in enumerate(terms):
-        shape = anchor.shape if basis.vectors or anchor.numel() > CACHED else None
-        groups[anchor.device, anchor.dtype, shape, *basis.vectors].append(place)
+        shape = anchor.shape if basis.rotations or anchor.numel() > CACHED else None
+        groups[
+            anchor.device, anchor.dtype, shape, *((mode, each.shape) for mode, each in basis.rotations.items())
+        ].append(place)
     for places in groups.values():
         anchor = terms[places[0]].anchor
         most = max(1, CACHED // anchor.numel()) if anchor.is_cpu else len(places)
@@ -204,9 +216,10 @@ class _Sum(torch.autograd.Function):
             for stack in pull.stacks:
                 anchor, importance, basis = stack.term
                 offset = stack.joined([whole(weights[place]) for place in stack.places]).to(anchor.dtype).sub_(anchor)
-                turned = stack.basis(quick=quick).turn(offset.bfloat16() if quick and basis.vectors else offset)
+                offset = offset.bfloat16() if quick and basis.rotations else offset
+                turned = stack.basis(quick=quick).turn(offset, spare=True)
                 slope = importance * turned
-                sums.append((slope * turned).sum().to(weights[0].device))
+                sums.append(widened(turned).mul_(slope).sum().to(weights[0].device))
                 ctx.slopes.append(slope.to(turned.dtype))
         return torch.stack(sums).sum()
 
@@ -218,7 +231,7 @@ class _Sum(torch.autograd.Function):
         gradients: list[Tensor | None] = [None] * len(weights)
         with torch.autocast(scale.device.type, enabled=False):
             for stack, slope in zip(ctx.pull.stacks, ctx.slopes, strict=True):
-                joined = widened(stack.basis(quick=ctx.quick).back(slope)) * twice.to(slope.device)
+                joined = widened(stack.basis(quick=ctx.quick).back(slope * twice.to(slope.device), spare=True))
                 for place, part in zip(stack.places, stack.parts(joined.contiguous()), strict=True):
                     gradients[place] = from_whole(part, weights[place])
         return None, None, *gradients
