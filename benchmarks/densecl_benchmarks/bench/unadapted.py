@@ -1,26 +1,31 @@
 """Two networks of a user's own making, which no adapter knows."""
 
+import functools
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from densecl.extend import needs_extra
 
+LAYERS: dict[int, Any] = {2: (nn.Conv2d, nn.BatchNorm2d, nn.MaxPool2d), 3: (nn.Conv3d, nn.BatchNorm3d, nn.MaxPool3d)}
+
 
 class PlainUNet(nn.Module):
     """Ronneberger's design with BatchNorm, at half the width. It has no pretrained weights."""
 
-    def __init__(self, channels: int) -> None:
+    def __init__(self, channels: int, axes: int = 2) -> None:
         super().__init__()
-        widths = [32, 64, 128, 256]
-        self.down = nn.ModuleList(map(_two_convolutions, [3, *widths], [*widths, widths[-1]], strict=True))
-        self.up = nn.ModuleList(_two_convolutions(2 * width, max(32, width // 2)) for width in reversed(widths))
-        self.head = nn.Conv2d(widths[0], channels, 1)
+        widths, block = [32, 64, 128, 256], functools.partial(_two_convolutions, axes)
+        self.down = nn.ModuleList(map(block, [3, *widths], [*widths, widths[-1]], strict=True))
+        self.up = nn.ModuleList(block(2 * width, max(32, width // 2)) for width in reversed(widths))
+        self.pool, self.head = LAYERS[axes][2](2), LAYERS[axes][0](widths[0], channels, 1)
 
     def forward(self, images: Tensor) -> Tensor:
         maps = [self.down[0](images)]
         for block in self.down[1:]:
-            maps.append(block(F.max_pool2d(maps[-1], 2)))
+            maps.append(block(self.pool(maps[-1])))
         features = maps.pop()
         for block, skip in zip(self.up, reversed(maps), strict=True):
             features = block(torch.cat([F.interpolate(features, skip.shape[2:]), skip], 1))
@@ -28,10 +33,11 @@ class PlainUNet(nn.Module):
         return scores
 
 
-def _two_convolutions(inputs: int, outputs: int) -> nn.Module:
+def _two_convolutions(axes: int, inputs: int, outputs: int) -> nn.Module:
+    convolution, norm, _ = LAYERS[axes]
     layers: list[nn.Module] = []
     for each in (inputs, outputs):
-        layers += [nn.Conv2d(each, outputs, 3, padding=1, bias=False), nn.BatchNorm2d(outputs), nn.ReLU(inplace=True)]
+        layers += [convolution(each, outputs, 3, padding=1, bias=False), norm(outputs), nn.ReLU(inplace=True)]
     return nn.Sequential(*layers)
 
 

@@ -8,13 +8,13 @@ from rich.console import Console
 
 import densecl
 
-from . import avalanche_peer, bookkeeping, distillation, fisher, methods, penalty, report, scale, stacks, step
+from . import avalanche_peer, bookkeeping, distillation, fisher, methods, penalty, report, scale, stacks, start, step
 from .models import MODELS
 from .timing import Comparison, Settings
 
 SUITES = {
     suite.__name__.rpartition(".")[2]: suite
-    for suite in (penalty, distillation, step, fisher, bookkeeping, methods, stacks, scale)
+    for suite in (penalty, distillation, step, fisher, bookkeeping, methods, stacks, scale, start)
 }
 
 

@@ -17,7 +17,7 @@ BARE, FEWER = "bare passes", "densecl, a quarter of the images"
 
 
 def compare(settings: Settings) -> Iterator[Comparison]:
-    for name in settings.models:
+    for name in filter(CASES.__contains__, settings.models):
         yield _compare(name, *((4, 64) if settings.small else CASES[name]), settings)
 
 

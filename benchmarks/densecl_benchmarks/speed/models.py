@@ -4,10 +4,14 @@ import copy
 from collections.abc import Callable
 
 import segmentation_models_pytorch as smp
+import timm
 import torch
-from torch import nn
+import torch.nn.functional as F
+from torch import Tensor, nn
 
 from densecl_adapters import FCN8s
+
+from ..bench.unadapted import PlainUNet
 
 CLASSES = 21
 
@@ -19,11 +23,25 @@ def _fcn8s() -> nn.Module:
     return model
 
 
+class _ViT(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.trunk = timm.create_model("vit_small_patch16_224", num_classes=0, dynamic_img_size=True)
+        self.head = nn.Conv2d(384, CLASSES, 1)
+
+    def forward(self, images: Tensor) -> Tensor:
+        maps = self.trunk.forward_features(images)[:, 1:].mT.unflatten(2, (images.shape[2] // 16, -1))
+        return F.interpolate(self.head(maps), images.shape[2:], mode="bilinear")
+
+
+VOLUMES = "unet3d"
 MODELS: dict[str, tuple[str, Callable[[], nn.Module]]] = {
     "unet": ("U-Net MobileNetV2", lambda: smp.Unet("mobilenet_v2", encoder_weights=None, classes=CLASSES)),
     "deeplab": ("DeepLabV3+ ResNet-50", lambda: smp.DeepLabV3Plus("resnet50", encoder_weights=None, classes=CLASSES)),
     "pspnet": ("PSPNet ResNet-50", lambda: smp.PSPNet("resnet50", encoder_weights=None, classes=CLASSES)),
     "fcn8s": ("FCN8s", _fcn8s),
+    "vit": ("ViT-S/16", _ViT),
+    VOLUMES: ("3-D U-Net", lambda: PlainUNet(CLASSES, axes=3)),
 }
 
 
@@ -31,7 +49,9 @@ def build(name: str, device: torch.device) -> tuple[str, nn.Module]:
     """A model's title, and the model with BatchNorm statistics that fit its weights."""
     title, create = MODELS[name]
     model = create().to(device)
-    torch.optim.swa_utils.update_bn([torch.randn(4, 3, 128, 128, device=device)], model)
+    torch.optim.swa_utils.update_bn(
+        [batch(4, 32, device, 3)[0] if name == VOLUMES else batch(4, 128, device)[0]], model
+    )
     return title, model
 
 
@@ -40,6 +60,6 @@ def twin(model: nn.Module) -> nn.Module:
     return copy.deepcopy(model, {id(parameter): parameter for parameter in model.parameters()})
 
 
-def batch(count: int, side: int, device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
-    images = torch.randn(count, 3, side, side, device=device)
-    return images, torch.randint(CLASSES, (count, side, side), device=device)
+def batch(count: int, side: int, device: torch.device, axes: int = 2) -> tuple[Tensor, Tensor]:
+    images = torch.randn(count, 3, *[side] * axes, device=device)
+    return images, torch.randint(CLASSES, (count, *[side] * axes), device=device)

@@ -1,4 +1,4 @@
-"""The default protection in each training stack, against fine-tuning without densecl in the same stack."""
+"""The defaults on a new domain in each training stack, against fine-tuning without densecl in the same stack."""
 
 import contextlib
 import copy
@@ -18,7 +18,7 @@ from torch import Tensor, nn
 import densecl
 
 from .methods import CASES, PLAIN, STEPS
-from .models import CLASSES, batch, build
+from .models import batch, build
 from .timing import Comparison, Contender, Settings, race
 
 Stack = Callable[[nn.Module, Tensor, Tensor, contextlib.ExitStack], Contender]
@@ -35,7 +35,6 @@ def compare(settings: Settings) -> Iterator[Comparison]:
         images, masks = batch(count, side, settings.device)
         start = densecl.wrap(copy.deepcopy(model))
         start.consolidate([images])
-        start.add_head("new", CLASSES)
         for label, stack in stacks.items():
             cl = copy.deepcopy(start)
             with contextlib.ExitStack() as held:

@@ -13,13 +13,14 @@ import densecl
 from densecl_plugins.regularizers.restyle import STEPS
 
 from . import avalanche_peer
-from .models import CLASSES, MODELS, batch, build
-from .timing import Comparison, Settings, race
+from .models import CLASSES, MODELS, VOLUMES, batch, build
+from .timing import Comparison, Settings, host_waits, race
 
-CASES = [("deeplab", 8, 256), ("deeplab", 2, 512), ("fcn8s", 1, 350), ("pspnet", 8, 256), ("unet", 8, 128)]
-GPU_CASES = [(name, 8, 512) for name in MODELS] + [("deeplab", 8, 128)]
+CASES = [("deeplab", 8, 512), ("deeplab", 8, 128), ("fcn8s", 1, 352), ("pspnet", 8, 256), ("unet", 8, 128)]
+CASES += [("vit", 8, 256), (VOLUMES, 2, 48)]
+GPU_CASES = [(name, 8, 512) for name in MODELS if name != VOLUMES] + [("deeplab", 8, 128), (VOLUMES, 2, 128)]
 PLAIN, FROZEN = "fine-tuning", "fine-tuning, statistics frozen"
-DOMAIN, EKFAC, CHECKPOINT, EXACT = "new domain", "new domain with ekfac", "only a checkpoint", "exact new head"
+DOMAIN, CHECKPOINT, EXACT = "new domain", "only a checkpoint", "exact new head"
 OURS = ("distill + ewc, teacher", "distill + ewc, recorded")
 
 
@@ -28,36 +29,48 @@ def compare(settings: Settings) -> Iterator[Comparison]:
     for name, count, side in dict.fromkeys((name, 2, 64) for name, _, _ in cases) if settings.small else cases:
         if name in settings.models:
             yield _defaults(name, count, side, settings)
-            yield _with_a_teacher(name, count, side, settings)
+            if name != VOLUMES:
+                yield _with_a_teacher(name, count, side, settings)
 
 
 def _defaults(name: str, count: int, side: int, settings: Settings) -> Comparison:
     title, plain = build(name, settings.device)
-    images, masks = batch(count, side, settings.device)
-    learners = {
-        label: densecl.wrap(_alias(plain), regularizers="ekfac" if label == EKFAC else ...)
-        for label in (DOMAIN, EKFAC, CHECKPOINT, EXACT)
-    }
-    for label, cl in learners.items():
-        cl.consolidate(None if label == CHECKPOINT else [images[:2]])
+    images, masks = batch(count, side, settings.device, 3 if name == VOLUMES else 2)
+    little = F.interpolate(images[:2], 32 if name == VOLUMES else 64)
+    domain, checkpoint, exact = (densecl.wrap(_alias(plain)) for _ in range(3))
+    domain.consolidate([little])
+    for cl in (checkpoint, exact):
+        cl.consolidate()
     for _ in range(STEPS):  # in which the style is fitted. That is paid once, and not timed.
-        learners[CHECKPOINT](images[:2, :, :64, :64])
-        learners[CHECKPOINT].penalty()
-    learners[EXACT].add_head("new", CLASSES, exact=True)
+        checkpoint(little)
+        checkpoint.penalty()
+    exact.add_head("new", CLASSES, exact=True)
 
     def own_loss(cl: densecl.Learner) -> Tensor:
         return F.cross_entropy(cl(images)[cl.current], masks) + cl.penalty()
 
+    def whole_loss() -> Tensor:
+        domain(images)
+        return domain.loss(masks)
+
+    losses: dict[str, tuple[nn.Module, Callable[[], Tensor]]] = {
+        PLAIN: (plain, lambda: F.cross_entropy(plain(images), masks)),
+        f"{DOMAIN}, model(x)": (domain, lambda: F.cross_entropy(domain.model(images), masks) + domain.penalty()),
+        f"{DOMAIN}, cl(x)": (domain, functools.partial(own_loss, domain)),
+        f"{DOMAIN}, cl.loss": (domain, whole_loss),
+        CHECKPOINT: (checkpoint, functools.partial(own_loss, checkpoint)),
+        EXACT: (exact, functools.partial(own_loss, exact)),
+    }
     moments: dict[int, dict[str, Any]] = {}
-    steps = {PLAIN: functools.partial(_step, lambda: F.cross_entropy(plain(images), masks), _optimizer(plain, moments))}
-    for label, cl in learners.items():
-        steps[label] = functools.partial(_step, functools.partial(own_loss, cl), _optimizer(cl, moments))
-    comparison = race("step", f"{title}, {count}×{side}², the defaults", steps, settings)
-    for label in learners:
+    steps = {label: functools.partial(_step, loss, _optimizer(each, moments)) for label, (each, loss) in losses.items()}
+    comparison = race("step", f"{title}, {count}×{side}{'²³'[name == VOLUMES]}, the defaults", steps, settings)
+    for label in list(steps)[1:]:
         comparison.time_ratio(label, PLAIN)
-    for label in (DOMAIN, EKFAC, CHECKPOINT):
-        held, weights = (sum(each.nbytes for each in part.state_dict().values()) for part in (learners[label], plain))
+    for label, cl in {DOMAIN: domain, CHECKPOINT: checkpoint}.items():
+        held, weights = (sum(each.nbytes for each in part.state_dict().values()) for part in (cl, plain))
         comparison.ratios[f"state held, {label} / weights"] = held / weights - 1
+    if settings.device.type == "cuda":
+        comparison.ratios["host synchronisations, in all of these steps"] = sum(map(host_waits, steps.values()))
     return comparison
 
 

@@ -6,6 +6,7 @@ import platform
 import re
 import statistics
 import time
+import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -83,6 +84,17 @@ def check_same(name: str, found: list[Tensor], wanted: list[Tensor]) -> None:
     for ours, theirs in zip(found, wanted, strict=True):
         if not (error := float((ours - theirs).norm() / theirs.norm())) < 1e-3:
             raise DenseCLError(f"{name} differs from the reference by {error:.1e}, so its time would mean nothing.")
+
+
+def host_waits(contender: Contender) -> int:
+    """How often a call makes the host wait for the GPU."""
+    with warnings.catch_warnings(record=True, action="always") as found:
+        torch.cuda.set_sync_debug_mode("warn")
+        try:
+            contender()
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+    return sum("called a synchronizing" in str(each.message) for each in found)
 
 
 def _milliseconds(contender: Contender, device: torch.device) -> float:
