@@ -13,11 +13,11 @@ import densecl
 import families
 from densecl_adapters import FCN8s
 from families import CLASSES, MODELS, images_for, predicted
-from tiny import STRENGTH, assert_near, distilled, disturb, kl, observable, quadratic, weights
+from tiny import BOTH, STRENGTH, assert_near, distilled, disturb, kl, observable, quadratic, weights
 
 
 class Case:
-    def __init__(self, name):
+    def __init__(self, name, regularizers=BOTH):
         self.name, self.x, self.model = name, images_for(name), MODELS[name]()
         trained = [each.requires_grad for each in self.model.parameters()]
         disturb(self.model, 0.01)  # some layers start at zero
@@ -25,7 +25,7 @@ class Case:
         with torch.no_grad():
             self.model(self.x)  # or it would hold tensors of a graph, which deepcopy refuses
         self.original = copy.deepcopy(self.model).eval()
-        self.cl = densecl.wrap(self.model)
+        self.cl = densecl.wrap(self.model, regularizers=regularizers)
         self.kind = self.cl.heads["main"].kind
         assert trained == [each.requires_grad for each in self.model.parameters()]
 
@@ -83,7 +83,9 @@ def test_penalties_match_their_references_and_follow_the_model(case):
     assert cl.penalty().dtype == torch.float64
 
 
-def test_learns_a_new_head_and_new_classes_then_saves_and_exports(case, tmp_path):
+@pytest.mark.parametrize("family", MODELS)
+def test_learns_a_new_head_and_new_classes_then_saves_and_exports(family, tmp_path):
+    case = Case(family, ...)
     cl, x, queries = case.cl, case.x, "mask2former" in case.name
     cl.consolidate([x])
     statistics = {name: buffer.clone() for name, buffer in case.model.named_buffers() if "running" in name}
@@ -104,7 +106,7 @@ def test_learns_a_new_head_and_new_classes_then_saves_and_exports(case, tmp_path
             loss.backward()
             optimizer.step()
         assert loss.isfinite()
-        assert [cl.terms[name] > 0 for name in ("distill", "ewc")] == 2 * [not cl.heads[head].detached]
+        assert [cl.terms[name] > 0 for name in ("distill", "ekfac")] == 2 * [not cl.heads[head].detached]
     assert all(torch.equal(case.model.get_buffer(name)[: len(each)], each) for name, each in statistics.items())
 
     outputs = cl.eval()(x)

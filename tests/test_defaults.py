@@ -13,6 +13,7 @@ import densecl
 from densecl import DenseCLError, Head
 from densecl.testing.examples import reloaded
 from densecl_benchmarks.demo import SmallUNet
+from densecl_plugins.defaults import HOLDING, YIELDING
 from tiny import BOTH, Net, assert_near, assert_same_state, disturb, images, masks, state_of, train
 
 BACKGROUND = {"main": Head(background=0)}
@@ -24,11 +25,11 @@ def strengths(cl):
 
 def test_only_strengths_that_are_left_to_densecl_follow_what_is_learned():
     usual, named, assigned = (densecl.wrap(SmallUNet(3), BACKGROUND, each) for each in (..., BOTH, ...))
-    assigned.regularizers["ewc"].strength = 7
+    assigned.regularizers["ekfac"].strength = 7
     changes = [
-        (lambda cl: cl.consolidate([images(2, 16, 16)]), [1, 2000]),
-        (lambda cl: cl.add_head("new", 2), [0.05, 2000]),
-        (lambda cl: cl.add_classes("main", 1), [1, 100]),
+        (lambda cl: cl.consolidate([images(2, 16, 16)]), [0, HOLDING["ekfac"]]),
+        (lambda cl: cl.add_head("new", 2), [0.05, HOLDING["ekfac"]]),
+        (lambda cl: cl.add_classes("main", 1), [1, YIELDING["ekfac"]]),
     ]
     for change, wanted in changes:
         for cl in (usual, named, assigned):
@@ -114,7 +115,7 @@ def test_exact_holds_against_a_loss_on_the_old_head_and_none_leaves_that_to_the_
             optimizer.zero_grad()
             (sum(each.square().mean() for each in cl(x).values()) + cl.penalty()).backward()
             optimizer.step()
-        assert torch.equal(cl.model.head.weight, before["head.weight"]) == (cl.terms["ewc"] == 0) == bool(exact)
+        assert torch.equal(cl.model.head.weight, before["head.weight"]) == (cl.terms["ekfac"] == 0) == bool(exact)
 
 
 def test_a_model_without_maps_gets_low_rank_capacity_or_a_warning():

@@ -169,7 +169,7 @@ def test_every_form_of_batch_gives_the_same_importance(pack):
         torch.manual_seed(0)
         cl = densecl.wrap(Net(), HEADS)
         cl.consolidate(batches)
-        found.append(cl.regularizers["ewc"].importance)
+        found.append(cl.regularizers["ekfac"].importance)
     assert_same_state(*found)
 
 

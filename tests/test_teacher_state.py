@@ -157,7 +157,7 @@ def test_evaluate_leaves_no_stale_cache_in_levit():
     cl, x = densecl.wrap(model), torch.randn(2, 3, 64, 64)
     disturb(cl)
     cl.consolidate([x])
-    assert any("attention_biases" in name for name in cl.regularizers["ewc"].importance)
+    assert any("attention_biases" in name for name in cl.regularizers["ekfac"].importance)
     densecl.evaluate(cl, {"main": [(x, torch.zeros(2))]})
     assert not any(getattr(each, "attention_bias_cache", None) for each in model.modules())
 

@@ -3,21 +3,27 @@
 import densecl
 from densecl.extend import Choice, is_exact, only_detached_heads_learn
 
+USUAL = "distill", "ekfac", "restyle"
+HOLDING, YIELDING = {"ekfac": 200.0, "ewc": 2000.0}, {"ekfac": 5.0, "ewc": 100.0}
+
 
 @densecl.hookimpl(trylast=True)
 def densecl_default_regularizers(heads: list[densecl.HeadInfo], names: list[str]) -> Choice:
-    old = [head for head in heads if head.consolidated]
-    strengths, reason = {"distill": 1.0, "ewc": 2000.0}, "the usual strengths"
-    if not names or "restyle" in names:  # a checkpoint of format 1 has none
-        strengths["restyle"] = 0.0
+    """A checkpoint that was made with `ewc` goes on with it, as its old tasks' data may be gone."""
+    old, diagonal = [head for head in heads if head.consolidated], "ewc" in names
+    strengths, reason = HOLDING | {"distill": 1.0, "restyle": 0.0}, "the usual strengths"
+    same_classes = all(head.consolidated and not head.grown_from for head in heads)
     if is_exact(heads):
         reason = "only what is new trains, so none runs"
     elif only_detached_heads_learn(heads):
         strengths["distill"], reason = 0.05, "a side branch learns, so none runs unless something moves the old weights"
     elif not all(head.measured for head in heads):
         reason = "an old task ended without its data, so only the teacher holds that one"
-        if "restyle" in strengths and all(head.consolidated and not head.grown_from for head in heads):
+        if same_classes and (not diagonal or "restyle" in names):
             strengths |= {"distill": 0.0, "restyle": 1.0}
     elif len(old) == 1 and old[0].background_shifted:
-        strengths["ewc"], reason = 100.0, "the shared layers must make room for new classes"
-    return Choice(strengths, reason)
+        strengths, reason = strengths | YIELDING, "the shared layers must make room for new classes"
+    elif same_classes and not diagonal:
+        strengths["distill"], reason = 0.0, "in a new domain the old model is often wrong, so it does not teach"
+    kept = [name for name in ("distill", "ewc", "restyle") if name != "restyle" or name in names] if diagonal else USUAL
+    return Choice({name: strengths[name] for name in kept}, reason)
