@@ -1,5 +1,6 @@
 """Run by torchrun. Each rank first takes the plain loop alone, and then expects the same of every stack."""
 
+import contextlib
 import sys
 from pathlib import Path
 
@@ -143,6 +144,27 @@ def a_real_network_with_a_side_branch():
         dist.all_gather_object(both, outcome(cl))
         assert_same(*both, 0)
         assert both[0]["added.third.offset.weight"].all()
+
+
+def the_penalty_may_come_before_the_forward_pass():
+    def gradients(stack, name, first):
+        cl, data = stack.wrap(name), batches("segmentation", 1)
+        module = stack.prepare(cl)
+        cl.eval().consolidate(data)
+        with torch.no_grad():
+            for each in cl.parameters():
+                each.mul_(1.1)
+        for number, (x, y) in enumerate(2 * data[:1]):
+            with module.no_sync() if type(stack) is DDP and not number else contextlib.nullcontext():
+                early = cl.penalty() if first else 0
+                scores = module(x.chunk(2)[stack.rank])
+                loss = densecl.supervised_loss(cl.heads["old"], scores, y.chunk(2)[stack.rank])
+                (loss + (early if first else cl.penalty())).backward()
+        return {name: getattr(each.grad, "full_tensor", each.grad.clone)() for name, each in cl.named_parameters()}
+
+    for stack in (DDP("model", False), FSDP("model", False)):
+        for name in ("ewc", ...):
+            assert_same(gradients(stack, name, first=True), gradients(stack, name, first=False))
 
 
 def main(folder):

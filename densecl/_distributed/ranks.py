@@ -1,12 +1,15 @@
 """The few collective calls that densecl makes. In a single process each of them does nothing."""
 
 import collections
+import weakref
 from collections.abc import Iterable
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+
+_host_groups: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
 
 
 def is_distributed() -> bool:
@@ -23,7 +26,7 @@ def gathered[Value](value: Value, group: Any = None) -> list[Value]:
     if not is_distributed():
         return [value]
     values = [value] * dist.get_world_size(group)
-    dist.all_gather_object(values, value, group)
+    dist.all_gather_object(values, value, _for_the_host(group))
     return values
 
 
@@ -31,7 +34,7 @@ def add_up(tensor: Tensor, group: Any = None) -> Tensor:
     """Replace `tensor` by its sum over the ranks."""
     if is_distributed():
         total = tensor.contiguous()
-        dist.all_reduce(total, group=group)
+        dist.all_reduce(total, group=_for_the_host(group) if total.is_cpu else group)
         tensor.copy_(total)
     return tensor
 
@@ -43,6 +46,17 @@ def take_from_first_rank(tensors: Iterable[Tensor], group: Any = None) -> None:
         alike[tensor.device, tensor.dtype].append(tensor.data)
     for values in alike.values():
         flat = torch.cat([each.flatten() for each in values])
-        dist.broadcast(flat, group=group, group_src=0)
+        dist.broadcast(flat, group=_for_the_host(group) if flat.is_cpu else group, group_src=0)
         for each, part in zip(values, flat.split([each.numel() for each in values]), strict=True):
             each.copy_(part.view(each.shape))
+
+
+def _for_the_host(group: Any) -> Any:
+    """The same ranks over Gloo. NCCL takes no CPU tensor, and sends objects through whichever GPU is current."""
+    group = group or dist.group.WORLD
+    if "cpu:" in dist.get_backend_config(group):
+        return group
+    if group not in _host_groups:
+        ranks, some = dist.get_process_group_ranks(group), group is not dist.group.WORLD
+        _host_groups[group] = dist.new_group(ranks, backend="gloo", use_local_synchronization=some)
+    return _host_groups[group]

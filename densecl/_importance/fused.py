@@ -79,7 +79,9 @@ class _DiagonalPull(Pull):
             outputs = [gradients[id(term.weight)] for term in terms]
             if [each.dtype for each in outputs] != [term.weight.dtype for term in members]:
                 kernel = portable.Quadratic([term._replace(weight=local(term.weight)) for term in terms])
-            kernel.gradient(outputs, [True] * len(outputs), torch.tensor(factor, dtype=members[0].anchor.dtype))
+            kernel.gradient(
+                outputs, [True] * len(outputs), torch.tensor(factor, dtype=members[0].anchor.dtype, device="cpu")
+            )
 
     @functools.cached_property
     def _peaks(self) -> list[float]:

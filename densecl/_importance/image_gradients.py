@@ -39,7 +39,7 @@ class ImageGradients(contextlib.ExitStack):
         self._seed = gathered(network.seed)[0] * 2**20
         self._unreached: Unreached | None = None
         self._may_reorder = network.device.type == "cpu"
-        self._moments = torch.zeros(2, dtype=torch.float64)  # the sums of each output's mean and mean square
+        self._moments = torch.zeros(2, dtype=torch.float64, device="cpu")  # sums of the outputs' means and mean squares
         self._per_pass = VECTORISED_BYTES // max(1, sum(4 * value.numel() for value in parameters.values()))
 
     def __enter__(self) -> ImageGradients:

@@ -12,7 +12,9 @@ from torch import Tensor
 from torch.autograd.graph import queue_callback
 from torch.optim import Optimizer
 
+from densecl._common.late import Late
 from densecl._common.optimizers import alive, parameter_ids
+from densecl._common.tensors import sum_dtype
 from densecl._compat import writes_grad
 from densecl._distributed.shards import local
 from densecl._importance.state import Named
@@ -62,6 +64,7 @@ class Pull(abc.ABC):
         self._passes: collections.deque[_Backward] = collections.deque(maxlen=1024)
         self._at_step: Tensor | None = None
         self._served: set[int] = set()
+        self._late = Late()
         if weights:
             self._witness = max(weights, key=torch.numel)
             spaced = torch.arange(SAMPLE, device=self._witness.device) * (local(self._witness).numel() - 1)
@@ -107,28 +110,30 @@ class Pull(abc.ABC):
         self._served.add(id(optimizer))
         return True
 
-    def stiffness(self, loss_scale: float) -> float:
+    def stiffness(self, loss_scale: float) -> Tensor:
         """The factor of F · (θ − anchor) in `.grad`. Where the samples do not tell, the penalty counts once."""
         passes = list(self._passes)
-        total = 0.0
+        total = local(self._witness).new_zeros((), dtype=sum_dtype(self._witness.dtype))
         for backward, later in zip(passes, [each.before for each in passes[1:]] + [self._at_step], strict=True):
-            factor = _ratio(later, backward.after)
-            total += 2 * float(backward.scale)
-            total = 2 * backward.strength * loss_scale if factor is None else factor and total * factor
+            factor = _ratio(later, backward.after, total)
+            total = torch.where(factor == 0, 0, (total + 2 * backward.scale.to(total)) * factor)
+            total = torch.where(factor.isnan(), 2 * backward.strength * loss_scale, total)
         return total
 
+    def recent_stiffness(self, loss_scale: float) -> float:
+        """`stiffness` over `loss_scale`. On an accelerator it is that of the last step, which needs no waiting."""
+        now = (self.stiffness(loss_scale) / loss_scale).nan_to_num(0, 0, 0).clamp_min(0)
+        return (not now.is_cpu and self._late.swap(now)) or float(now)
 
-def _ratio(later: Tensor | None, earlier: Tensor | None) -> float | None:
-    """The number that `earlier` was multiplied by to give `later`, if that is all that happened."""
-    if later is None:
-        return 0.0
-    if earlier is None or not earlier.any():  # an unused layer, say
-        return None
-    if not later.any():
-        return 0.0
-    now, then = later.cpu().double(), earlier.cpu().double()
-    factor = float(now @ then / (then @ then))
-    return factor if (now - factor * then).norm() <= 0.02 * now.norm() else None
+
+def _ratio(later: Tensor | None, earlier: Tensor | None, like: Tensor) -> Tensor:
+    """The number that `earlier` was multiplied by to give `later`, or NaN if that is not all that happened."""
+    if later is None or earlier is None or not len(earlier):
+        return torch.full_like(like, 0 if later is None else torch.nan)
+    size = earlier.abs().max().to(like)  # in an unused layer it is 0, which gives NaN
+    now, then = later.to(like) / size, earlier.to(like) / size
+    factor = (now * then).sum() / then.square().sum()
+    return torch.where((now - factor * then).norm() <= 0.02 * now.norm(), factor, torch.nan)
 
 
 def pulls_in_step(optimizer: Optimizer) -> list[Pull]:
@@ -165,5 +170,6 @@ def task_gradient(parameters: Named, optimizer: Optimizer, out: Named | None = N
     copies = {name: out[name] if out else torch.empty_like(parameters[name]) for name in found}
     torch.foreach.copy_(list(map(local, copies.values())), [local(each).to_dense() for each in found.values()])
     for pull in pulls:
-        pull.add_to({id(parameters[name]): local(each) for name, each in copies.items()}, -pull.stiffness(1.0))
+        gradients = {id(parameters[name]): local(each) for name, each in copies.items()}
+        pull.add_to(gradients, -float(pull.stiffness(1.0)))
     return copies

@@ -92,7 +92,7 @@ class Quadratic(State):
         """`strength` times the quadratic, as one autograd node."""
         weights = self._weights(parameters)
         if not weights:
-            return torch.zeros(())
+            return torch.zeros((), device="cpu")
         if self._plan is None or not self._plan.fits(weights):
             self.follow(parameters)
             with torch.inference_mode(False):
@@ -126,7 +126,7 @@ class Quadratic(State):
         state = {f"importance/{name}": tensor for name, tensor in self._importance.items()}
         state |= {f"anchor/{name}": tensor for name, tensor in self._anchor.items()}
         # As bytes, so that a framework that casts a checkpoint's floats does not round it.
-        return state | {"constant": torch.tensor([self._constant], dtype=torch.float64).view(torch.uint8)}
+        return state | {"constant": torch.tensor([self._constant], dtype=torch.float64, device="cpu").view(torch.uint8)}
 
     def load_state_dict(self, state: Named) -> None:
         groups: dict[str, dict[str, Tensor]] = {"importance": {}, "anchor": {}, "constant": {}}

@@ -36,25 +36,43 @@ def importance_of(term: Term) -> Tensor:
 
 
 class Quadratic:
+    """Each operation takes a bundle of blocks, so their number follows the weights' size and not their tensors'."""
+
     def __init__(self, terms: Sequence[Term]) -> None:
         self._terms = [(term.weight, importance_of(term), term.anchor) for term in terms]
+        self._bundles = list(_bundles(self._terms))
 
     def value(self) -> Tensor:
-        sums = [
-            (weight - anchor).square_().mul_(importance).sum()
-            for term in self._terms
-            for weight, importance, anchor in blocks(*term)
-        ]
+        sums = [self._terms[0][2].new_zeros(())]
+        for weights, importances, anchors in self._bundles:
+            squares = torch.foreach.sub(weights, anchors)
+            torch.foreach.mul_(squares, squares)
+            torch.foreach.mul_(squares, importances)
+            sums += torch.foreach.norm(squares, ord=1) if len(squares) > 1 else [squares[0].sum()]
         return torch.stack(sums).sum()
 
     def gradient(self, outputs: Sequence[Tensor], add: Sequence[bool], scale: Tensor) -> None:
-        for term, whole, adding in zip(self._terms, outputs, add, strict=True):
-            for weight, importance, anchor, output in blocks(*term, whole):
-                pull = (weight - anchor).mul_(importance).mul_(scale)
-                if adding:
-                    output.add_(pull)
-                else:
-                    output.copy_(pull)
+        if fresh := [output for output, adding in zip(outputs, add, strict=True) if not adding]:
+            torch.foreach.zero_(fresh)
+        rows = [(*term, output) for term, output in zip(self._terms, outputs, strict=True)]
+        for weights, importances, anchors, targets in _bundles(rows):
+            offsets = torch.foreach.sub(weights, anchors)
+            torch.foreach.mul_(offsets, scale.to(offsets[0].device))
+            torch.foreach.addcmul_(targets, offsets, importances)
+
+
+def _bundles(rows: Sequence[tuple[Tensor, ...]]) -> Iterator[list[list[Tensor]]]:
+    """The columns of runs of blocks that are together no larger than one block may be."""
+    bundle: list[tuple[Tensor, ...]] = []
+    size = 0
+    for block in (each for row in rows if row[0].numel() for each in blocks(*row)):
+        if bundle and size + block[0].numel() > block_size(block[0]):
+            yield list(map(list, zip(*bundle, strict=True)))
+            bundle, size = [], 0
+        bundle.append(block)
+        size += block[0].numel()
+    if bundle:
+        yield list(map(list, zip(*bundle, strict=True)))
 
 
 def softmax_pixels(student: Tensor, teacher: Tensor) -> tuple[Tensor, Tensor]:

@@ -12,6 +12,7 @@ from torch.utils.data import Dataset
 from densecl._capture.captured_pass import Outputs
 from densecl._common.errors import DenseCLError, needs_extra
 from densecl._common.inputs import Inputs, resized
+from densecl._common.late import uploaded
 from densecl._teacher.store import Responses, input_key
 
 ORIGIN = 2**17  # added to coordinates, so that no value that a transform fills with can pass for one
@@ -67,7 +68,7 @@ class WithResponses(Dataset[tuple[Any, ...]]):
         size = image.shape[1:]
         rest = [tv_tensors.Mask(each) if type(each) is Tensor and each.shape[-2:] == size else each for each in rest]
         # Two channels of coordinates are cheaper to move than every class at the image's resolution.
-        grid = torch.meshgrid(torch.arange(size[1]), torch.arange(size[0]), indexing="xy")
+        grid = torch.meshgrid(torch.arange(size[1], device="cpu"), torch.arange(size[0], device="cpu"), indexing="xy")
         places = tv_tensors.Mask((torch.stack(grid) + ORIGIN).int())
         image, *rest, places = self.transform(tv_tensors.Image(image), *rest, places)
         if places.shape[1:] != image.shape[-2:]:
@@ -87,7 +88,7 @@ def _moved(scores: Tensor, places: Tensor, size: torch.Size) -> dict[str, Tensor
     strides = [max(1, round(pixels / cells)) for pixels, cells in zip(size, scores.shape[1:], strict=True)]
     shape = tuple(math.ceil(pixels / stride) for pixels, stride in zip(places.shape[1:], strides, strict=True))
     source = resized((places - ORIGIN)[None].float(), shape).permute(0, 2, 3, 1)
-    grid = (2 * source + 1) / torch.tensor(size[::-1]) - 1
+    grid = (2 * source + 1) / torch.tensor(size[::-1], device="cpu") - 1
     sampled = F.grid_sample(scores[None], grid, padding_mode="border", align_corners=False)
     filled = F.adaptive_max_pool2d((places[:1] < ORIGIN).float(), shape)
     return {"scores": sampled[0], "valid": filled[0] == 0}
@@ -105,7 +106,7 @@ def as_outputs(batch: Any, teacher: str, student: Outputs) -> Outputs:
             continue
         if len(parts["scores"]) != len(ours):
             raise DenseCLError(f"There are responses for {len(parts['scores'])} images, but the model saw {len(ours)}.")
-        outputs.scores[head] = resized(parts["scores"].to(ours.device), ours.shape[2:])
+        outputs.scores[head] = resized(uploaded(parts["scores"], ours.device), ours.shape[2:])
         if "valid" in parts:
-            outputs.valid[head] = resized(parts["valid"].to(ours.device)[:, None], ours.shape[2:])[:, 0]
+            outputs.valid[head] = resized(uploaded(parts["valid"], ours.device)[:, None], ours.shape[2:])[:, 0]
     return outputs

@@ -4,6 +4,7 @@ from densecl._capture.captured_pass import Outputs
 from densecl._capture.network import Network
 from densecl._common.errors import check_choice, check_number, needs_extra
 from densecl._common.inputs import Inputs, resized
+from densecl._common.late import uploaded
 from densecl._common.tensors import digest, from_json, spread, to_json, widened
 from densecl._compat import tree_map
 from densecl._distributed.ranks import add_up, gathered, place
@@ -86,6 +87,7 @@ __all__ = [
     "task_gradient",
     "to_json",
     "tree_map",
+    "uploaded",
     "whole",
     "widened",
 ]

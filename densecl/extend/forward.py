@@ -20,26 +20,27 @@ class Forward:
     """The last forward pass, as `penalty` and `supervised_loss` are given it. Nothing is computed before it is read.
 
     Attributes:
+        network: The wrapped `Network`.
         targets: The target that `cl.loss` was given, by head. A bare `penalty()` has none.
     """
 
     def __init__(self, network: Network, teacher: Teacher | None, responses: Any = None) -> None:
-        self._network, self._teacher, self._responses = network, teacher, responses
+        self.network, self._teacher, self._responses = network, teacher, responses
         self._extra: CapturedPass | None = None
         self.targets: dict[str, Tensor] = {}
 
     @property
     def _pass(self) -> CapturedPass:
-        return self._extra or self._network.hooks.last_pass()
+        return self._extra or self.network.hooks.last_pass()
 
     def on(self, inputs: Inputs) -> Forward:
         """The same for an extra pass of the old heads on other `inputs`, in the last pass's mode and precision."""
-        last, other = self._pass, Forward(self._network, self._teacher)
+        last, other = self._pass, Forward(self.network, self._teacher)
         old = [head.name for head in self.old_heads]
-        with torch.autocast(self._network.device.type, last.autocast, enabled=last.autocast is not None):
-            extra = self._network.run(inputs.map(Tensor.clone), old)  # a model may normalise its input in place
+        with torch.autocast(self.network.device.type, last.autocast, enabled=last.autocast is not None):
+            extra = self.network.run(inputs.map(Tensor.clone), old)  # a model may normalise its input in place
         if last.parallel:  # FSDP gathers the weights again once the backward pass reaches the model's output
-            last.parallel.reach(extra.tied(torch.zeros((), device=self._network.device)))
+            last.parallel.reach(extra.tied(torch.zeros((), device=self.network.device)))
         extra.inputs, extra.parallel = inputs, last.parallel
         other._extra, other.targets = extra, self.targets
         return other
@@ -47,7 +48,7 @@ class Forward:
     @property
     def parameters(self) -> dict[str, nn.Parameter]:
         """Keyed like `cl.named_parameters()`. Reading it needs no forward pass."""
-        return self._network.parameters
+        return self.network.parameters
 
     @property
     def inputs(self) -> Inputs:
@@ -63,7 +64,7 @@ class Forward:
     def teacher_network(self) -> Network:
         """The consolidated network itself, which must be left as it is."""
         teacher = self._required_teacher()
-        teacher.follow(self._network)
+        teacher.follow(self.network)
         return teacher.network
 
     def _required_teacher(self) -> Teacher:
@@ -75,10 +76,10 @@ class Forward:
     def teacher(self) -> Outputs:
         """The consolidated network's outputs for the same inputs, computed once for all regularizers."""
         teacher, captured = self._required_teacher(), self._pass
-        if self._responses is not None and not self._network.layers:
+        if self._responses is not None and not self.network.layers:
             return as_outputs(self._responses, teacher.fingerprint, captured.outputs)
         if captured.teacher is None:
-            captured.teacher = teacher.respond(self._network, captured)
+            captured.teacher = teacher.respond(self.network, captured)
             captured.frozen_calls.clear()
         return captured.teacher
 
@@ -86,7 +87,7 @@ class Forward:
     def old_heads(self) -> list[HeadInfo]:
         """The consolidated heads. In eval mode, those that run only in training are left out."""
         captured = self._pass
-        old = [head for head in self._network.heads.values() if head.consolidated]
+        old = [head for head in self.network.heads.values() if head.consolidated]
         ran = [head for head in old if head.name in captured.outputs.scores]
         if len(ran) < len(old) and (captured.training or not ran):
             name = next(head.name for head in old if head not in ran)
@@ -109,4 +110,4 @@ class Forward:
 
     def logits(self, head: str) -> Tensor:
         """A head's values before any softmax or sigmoid, at the input's size, in float32 or wider."""
-        return widened(self._pass.logits(self._network.head(head).name))
+        return widened(self._pass.logits(self.network.head(head).name))

@@ -39,8 +39,9 @@ class Update:
     def springs(self) -> dict[nn.Parameter, list[Spring]]:
         """What the weight penalties have put into each parameter's gradient."""
         found: dict[Any, list[Spring]] = {each: [] for each in self.parameters.values()}
+        scale = self.loss_scale
         for pull in pulls_in_step(self.optimizer):
-            springs = pull.springs(max(0.0, pull.stiffness(self.loss_scale)))
+            springs = pull.springs(pull.recent_stiffness(scale) * scale)
             for weight, spring in zip(pull.weights, springs, strict=True):
                 found.get(weight, []).append(spring)
         return found

@@ -93,3 +93,7 @@ class HeadKind(Extension, abc.ABC):
 
     def check(self, head: HeadInfo, target: Tensor, channels: int) -> None:
         """Raise a `DenseCLError` for targets that the head cannot predict."""
+
+    def is_wrong(self, head: HeadInfo, target: Tensor, channels: int) -> Tensor | None:
+        """Whether `check` would raise, as a scalar tensor. With None, each step on an accelerator waits for `check`."""
+        return None

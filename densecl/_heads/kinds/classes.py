@@ -28,14 +28,20 @@ class _Classes(HeadKind):
             found = {f"m{name}": float(by_class.nanmean())} | found | {name: by_class.tolist()}
         return found
 
+    def is_wrong(self, head: HeadInfo, target: Tensor, channels: int) -> Tensor:
+        return self._wrong(head, target, channels).any()
+
+    def _wrong(self, head: HeadInfo, target: Tensor, channels: int) -> Tensor:
+        values = target if target.is_floating_point() else target.long()
+        wrong = (values < 0) | (values > (channels - 1 if self.exclusive else 1))
+        if self.exclusive and target.is_floating_point():
+            wrong |= target != target.round()
+        return wrong & self.valid(head, target, channels)
+
     def check(self, head: HeadInfo, target: Tensor, channels: int) -> None:
         highest = channels - 1 if self.exclusive else 1
         values = target if target.is_floating_point() else target.long()
-        wrong = (values < 0) | (values > highest)
-        if self.exclusive and target.is_floating_point():
-            wrong |= target != target.round()
-        wrong &= self.valid(head, target, channels)
-        if wrong.any():
+        if (wrong := self._wrong(head, values, channels)).any():
             raise DenseCLError(
                 f"The target of head {head.name!r} holds {values[wrong].unique()[:10].tolist()}, but the head takes "
                 f"{'class ids' if self.exclusive else 'values'} from 0 to {highest} and ignores "

@@ -44,7 +44,7 @@ class Regression(HeadKind):
 
     def sums(self, prediction: Tensor, target: Tensor, valid: Tensor) -> Tensor:
         found, wanted = prediction[valid].cpu().double(), target[valid].cpu().double()
-        absolute = torch.tensor([len(found), (found - wanted).abs().sum()], dtype=torch.float64)
+        absolute = torch.tensor([len(found), (found - wanted).abs().sum()], dtype=torch.float64, device="cpu")
         return torch.cat([absolute, metrics.depth_sums(found, wanted)])
 
     def scores(self, sums: Tensor) -> dict[str, Any]:
@@ -56,15 +56,19 @@ class Regression(HeadKind):
             valid &= widened(target) != hole
         return valid
 
-    def check(self, head: HeadInfo, target: Tensor, channels: int) -> None:
+    def is_wrong(self, head: HeadInfo, target: Tensor, channels: int) -> Tensor:
         """Among positive values, zeros are holes in a depth map but real in a height map. Only the user knows which."""
         if head.ignore_index != VOID or _is_depth(head) or channels != 1:
-            return
+            return target.new_zeros((), dtype=torch.bool)
         values = widened(target)
         zeros = ((values == 0).sum() > HOLE_SHARE * values.numel()) & (values > 0).any() & ~(values < 0).any()
-        if zeros | (values == HOLES[1]).any():
+        return zeros | (values == HOLES[1]).any()
+
+    def check(self, head: HeadInfo, target: Tensor, channels: int) -> None:
+        if self.is_wrong(head, target, channels):
+            hole = HOLES[bool((widened(target) == HOLES[1]).any())]
             raise DenseCLError(
-                f"The target of head {head.name!r} holds {HOLES[not zeros]}, which marks holes in depth maps. If it "
+                f"The target of head {head.name!r} holds {hole}, which marks holes in depth maps. If it "
                 "does here, pass ignore_index=0 to densecl.Head or add_head. If it is a real value, pass "
                 "ignore_index=None."
             )

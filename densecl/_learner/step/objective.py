@@ -8,9 +8,10 @@ from torch import Tensor
 from densecl._capture.network import Network
 from densecl._common.errors import DenseCLError
 from densecl._common.tensors import plain
-from densecl._heads.info import HeadInfo, is_exact, only_detached_heads_learn
-from densecl._heads.losses import Criterion, checked_target, class_ids, supervised_loss
+from densecl._heads.info import HeadInfo, is_exact
+from densecl._heads.losses import Criterion, class_ids, supervised_loss
 from densecl._learner.regularizers import Regularizers
+from densecl._learner.step.late_checks import late_checks
 from densecl.extend.forward import Forward
 
 
@@ -18,21 +19,12 @@ def penalty_terms(network: Network, regularizers: Regularizers, forward: Forward
     """A regularizer that has nothing to do in this step is not called, and its term is zero."""
     protects = any(head.consolidated for head in network.heads.values())
     early = [name for name, each in regularizers.items() if not (protects or each.task_free)]
-    exact, still = is_exact(network.heads.values()), _is_still(network)
+    exact = is_exact(network.heads.values())
+    still = not exact and late_checks(network).is_still(network)
     idle = [name for name, each in regularizers.items() if exact or not each.strength or (still and each.rests)]
     zeros = [name for name in regularizers.implementing("penalty") if name in idle and name not in early]
     terms = regularizers.scalars("penalty", early + idle, forward=forward)
     return dict.fromkeys(zeros, torch.zeros((), device=network.device)) | terms
-
-
-def _is_still(network: Network) -> bool:
-    """Whether the old weights are as `consolidate` left them, and the heads that learn do not move them.
-
-    Not under DDP, which gives every weight a gradient, and so lets weight decay move it.
-    """
-    if not only_detached_heads_learn(network.heads.values()) or network.shares_batches or network.checksum is None:
-        return False
-    return network.protected_checksum() == network.checksum
 
 
 def supervised_term(
@@ -42,15 +34,17 @@ def supervised_term(
     logits = forward.logits(head.name)
     given = target.to(logits.device)
     target = plain(given) if criterion is None or not head.exclusive else class_ids(logits, plain(given))
-    if criterion is None:
-        checked_target(head, logits, target)
+    wrong = None if criterion else late_checks(forward.network).wrong_target(head, logits, target)
+    if wrong is not None:  # until it is reported, a wrong batch teaches nothing
+        target = target.masked_fill(wrong, 0)
     forward.targets[head.name] = target
     offers = regularizers.scalars("supervised_loss", forward=forward, head=head, target=target)
     if criterion is not None:
         offers["criterion="] = supervised_loss(head, logits, plain(given), criterion)
     if len(offers) > 1:
         raise DenseCLError(f"{list(offers)} each replace the supervised loss. Keep one.")
-    return next(iter(offers.values())) if offers else supervised_loss(head, logits, target)
+    loss = next(iter(offers.values())) if offers else supervised_loss(head, logits, target)
+    return loss if wrong is None else loss * ~wrong
 
 
 def total_penalty(network: Network, terms: dict[str, Tensor]) -> Tensor:

@@ -36,7 +36,7 @@ class GSS(Replay):
         densecl.check_number("comparisons", comparisons, 1, whole=True)
         densecl.check_number("interval", interval, 1, whole=True)
         self.comparisons, self.interval = comparisons, interval
-        self.last_offer = torch.tensor(-1)  # a step's number, or -1 before the task's first
+        self.last_offer = torch.tensor(-1, device="cpu")  # a step's number, or -1 before the task's first
 
     @property
     def needs_batches(self) -> bool:  # type: ignore[override]
@@ -45,7 +45,7 @@ class GSS(Replay):
     def task_end(self, task: densecl.Task) -> None:
         if self.needs_batches:  # the task was trained out of sight, so sample it as replay does
             super().task_end(task)
-        self.last_offer = torch.tensor(-1)
+        self.last_offer = torch.tensor(-1, device="cpu")
 
     def penalty(self) -> Tensor | None:
         if self.network.steps == PATIENCE and not self.memory:
@@ -56,12 +56,12 @@ class GSS(Replay):
         step, last = self.network.steps, int(self.last_offer)
         if not torch.is_grad_enabled() or 0 <= last < step < last + self.interval:
             return
-        self.last_offer = torch.tensor(step)
+        self.last_offer = torch.tensor(step, device="cpu")
         memory, known = self.memory, {each.key for each in self.memory.examples}
         candidates = {each.key: each for each in memory.offered(forward, head, target) if each.key not in known}
         turns = range(1, self.comparisons + 1) if memory and candidates else ()
         others = [self._gradient(memory.draw(self.network, max(1, self.batch // 2), turn=turn)) for turn in turns]
-        lengths = torch.tensor([_length(each) for each in others])
+        lengths = torch.tensor([_length(each) for each in others], device="cpu")
         for candidate in candidates.values():
             score = 1.0
             if others:

@@ -72,7 +72,7 @@ class Path(State):
     def state_dict(self) -> dict[str, Tensor]:
         parts = {"gain": self._gain, "start": self._start}
         state = {f"{part}/{name}": values for part, named in parts.items() for name, values in named.items()}
-        return state | {"steps": torch.tensor(self.steps)}
+        return state | {"steps": torch.tensor(self.steps, device="cpu")}
 
     def load_state_dict(self, state: Named) -> None:
         self._gain, self._start = PerWeight(), PerWeight(copies=True)

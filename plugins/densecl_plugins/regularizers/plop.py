@@ -62,17 +62,18 @@ class PLOP(Features):
         guesses, background = teacher.max(1).indices, labels == head.background
         entropy = torch.special.entr(teacher.softmax(1)).sum(1) / math.log(head.grown_from)
         bins = (entropy * BINS).long().clamp(0, BINS - 1)
-        sure = background & (bins <= self._medians(forward, head, (guesses * BINS + bins)[background])[guesses])
+        sure = background & (bins <= self._medians(forward, head, guesses * BINS + bins, background)[guesses])
         labels = torch.where(sure, guesses, torch.where(background, -1, labels))
         plain = dataclasses.replace(head, grown_from=None, ignore_index=-1)
         losses = [densecl.supervised_loss(plain, *each) for each in zip(logits.split(1), labels.split(1), strict=True)]
         kept, asked = (each.reshape(len(each), -1).sum(1) for each in (sure, background))
         return (torch.stack(losses) * torch.where(asked > 0, kept / asked.clamp_min(1), 1)).mean()
 
-    def _medians(self, forward: densecl.Forward, head: densecl.HeadInfo, cells: Tensor) -> Tensor:
+    def _medians(self, forward: densecl.Forward, head: densecl.HeadInfo, cells: Tensor, counted: Tensor) -> Tensor:
         """The bin of each old class's median entropy, this batch included."""
-        counts = forward.over_ranks(cells.bincount(minlength=(head.grown_from or 0) * BINS)).view(-1, BINS)
-        counts = counts + self.entropies.get(head.name, 0)
+        counts = cells.new_zeros((head.grown_from or 0) * BINS)  # bincount would make the host wait
+        counts.scatter_add_(0, cells.flatten(), counted.flatten().long())
+        counts = forward.over_ranks(counts).view(-1, BINS) + self.entropies.get(head.name, 0)
         if torch.is_grad_enabled():
             self.entropies = self.entropies | {head.name: counts}
         return (2 * counts.cumsum(1) < counts.sum(1, keepdim=True)).sum(1)

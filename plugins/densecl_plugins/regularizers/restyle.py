@@ -36,6 +36,8 @@ class Restyle(Distill):
     def parameter_grown(self) -> None:
         self.style = {}  # the input may have more bands
 
+    parameter_shrunk = parameter_grown
+
     def penalty(self, forward: densecl.Forward) -> Tensor:
         inputs, teacher = forward.inputs, forward.teacher_network
         images = inputs.images
@@ -43,7 +45,8 @@ class Restyle(Distill):
         if not norms or not images.is_floating_point() or images.ndim < 4:
             return super().penalty(forward)
         self.style = {
-            name: each if name == "steps" else widened(each).to(images.device) for name, each in self.style.items()
+            name: each.cpu() if name == "steps" else widened(each).to(images.device)
+            for name, each in self.style.items()
         }
         if torch.is_grad_enabled() and int(self.style.get("steps", 0)) < STEPS:
             self._fit(forward, norms, inputs.rows(slice(IMAGES)))

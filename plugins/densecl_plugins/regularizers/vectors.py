@@ -26,5 +26,5 @@ def inner_products(rows: Sequence[Mapping[str, Tensor]], columns: Sequence[Mappi
                 stacked = torch.stack(list(chunks))
                 parts.append((stacked @ stacked.T)[left][:, right])
     if not parts:
-        return torch.zeros(len(rows), len(columns), dtype=torch.float64)
+        return torch.zeros(len(rows), len(columns), dtype=torch.float64, device="cpu")
     return torch.stack(parts).cpu().double().view(-1, len(rows), len(columns)).sum(0)
