@@ -47,6 +47,7 @@ from densecl._learner.saving.checkpoint import (
 )
 from densecl._learner.saving.export import export_head
 from densecl._learner.saving.manifest import Progress
+from densecl._learner.saving.several import export_heads
 from densecl._learner.step.guards import Guards
 from densecl._learner.step.objective import penalty_terms, supervised_term, total_penalty
 from densecl._learner.step.optimizers import Optimizers
@@ -559,14 +560,15 @@ class Learner(nn.Module):
             raise DenseCLError("There has been no training pass to report on. Pass a batch: cl.report(batch).")
         return make_report(network, self.regularizers, self._teacher, inputs, targets, criterion, self._shares())
 
-    def unwrap(self, head: str | None = None) -> nn.Module:
+    def unwrap(self, head: str | Iterable[str] | None = None) -> nn.Module:
         """Make a plain model for serving, which needs no densecl.
 
         Args:
-            head: The head to predict. Left out, it is the current one.
+            head: The head to predict, or a list of heads. Left out, it is the current one.
 
         Returns:
             A copy in eval mode: of your own class where that can predict the head, and otherwise a `GraphModule`.
+            For a list, a module that returns a dict as `cl(x)` does, and runs the shared layers once.
 
         Raises:
             DenseCLError: If no plain form of the model predicts what the learner does.
@@ -574,10 +576,17 @@ class Learner(nn.Module):
         Example:
             >>> cl.unwrap()(images).shape
             torch.Size([4, 3, 16, 16])
+            >>> cl.add_head("depth", 1, kind="regression")
+            >>> list(cl.unwrap(["main", "depth"])(images))
+            ['main', 'depth']
         """
         self._between_steps()
         self._network.survey()
-        return export_head(self._network, self._chosen(head, "unwrap"))
+        if isinstance(head, str) or not isinstance(head, Iterable):
+            return export_head(self._network, self._chosen(head, "unwrap"))
+        if not (names := dict.fromkeys(map(self._known, head))):
+            raise DenseCLError(f"unwrap was given an empty list. Name some of the heads {list(self.heads)}.")
+        return export_heads(self._network, [self._network.heads[name] for name in names])
 
     def __repr__(self) -> str:
         return summarise(self._network, self.regularizers, self._teacher, self._current)

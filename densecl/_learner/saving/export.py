@@ -42,11 +42,9 @@ def export_head(network: Network, head: HeadInfo) -> nn.Module:
     example = network.example()
     if example is None and head.origin != "model" and not host.direct:
         raise DenseCLError(f"unwrap needs an input's shape to check head {head.name!r}. Run one batch first.")
-    check = _Check(network, head, example)
+    check = Check(network, head, example)
     model = _with_head(network, head, host)
-    usable = not any(
-        type(module).__module__.startswith("densecl") or isinstance(module, Capacity) for module in model.modules()
-    )
+    usable = _is_plain(model)
     as_it_is = len(own) == 1 and (head.found or host.found or known_head(network.model) is not None)
     if usable and (check.passes(model) if as_it_is else check.passes(model, alone=True)):
         return model
@@ -69,8 +67,30 @@ def export_head(network: Network, head: HeadInfo) -> nn.Module:
     )
 
 
-class _Check:
-    """Compares a module's output with the learner's."""
+def export_part(network: Network, check: Check) -> nn.Module:
+    """A plain model that has the head's prediction among its outputs. It keeps the model's own modules if it can."""
+    head = check.head
+    if head.path or head.origin == "model":
+        host = next(each for each in network.heads.values() if each.origin == "model" and each.path == head.path)
+        model = _with_head(network, head, host)
+        wired = not isinstance(model.get_submodule(head.path), Capacity) or wire_by_hooks(model, head.path)
+        if wired and _is_plain(model) and check.passes(model, anywhere=True):
+            return model
+    return export_head(network, head)
+
+
+def _is_plain(model: nn.Module) -> bool:
+    return not any(
+        type(each).__module__.startswith("densecl") or isinstance(each, Capacity) for each in model.modules()
+    )
+
+
+class Check:
+    """Compares a module's output with the learner's.
+
+    Attributes:
+        predicted, wanted: What the learner predicts on `example`, and the same as (N, C, ...).
+    """
 
     def __init__(self, network: Network, head: HeadInfo, example: Inputs | None) -> None:
         self.head, self.example = head, example
@@ -78,7 +98,11 @@ class _Check:
             plain = network.on(plain_copy(network.root)) if network.sharded else network
             with torch.no_grad(), evaluating(plain.root):
                 captured = plain.run(example.map(Tensor.clone), [head.name])
-            self.wanted = self._usual(captured.prediction(head.name))
+            self.predicted = captured.prediction(head.name)
+            self.wanted = self._usual(self.predicted)
+
+    def is_prediction(self, values: Tensor) -> bool:
+        return values.ndim > 0 and agree(self._usual(values), self.wanted, self.wanted.dtype)
 
     def _usual(self, values: Tensor) -> Tensor:
         assert self.example
@@ -96,7 +120,7 @@ class _Check:
                 found = [each for _, each in all_outputs((head.layout.predict or (lambda same: same))(returned))]
             else:
                 found = [returned if alone else select_output(returned, head.name, head.output if head.found else None)]
-            return any(agree(self._usual(each), self.wanted, self.wanted.dtype) for each in found)
+            return any(map(self.is_prediction, found))
         return False
 
 
@@ -163,7 +187,7 @@ class _Spotter(HeadTracer):
         return result
 
 
-def _graphs(model: nn.Module, head: HeadInfo, check: _Check, *, whole: bool) -> Iterator[nn.Module]:
+def _graphs(model: nn.Module, head: HeadInfo, check: Check, *, whole: bool) -> Iterator[nn.Module]:
     """With `whole`, the model's graph. Then the graph cut off at each output that the head feeds, and at the head."""
     # A trace takes every optional argument as given, and would follow the wrong branch.
     if any(each.default is not each.empty for each in inspect.signature(model.forward).parameters.values()):
@@ -214,7 +238,7 @@ def _cut(model: nn.Module, traced: fx.Graph, result: fx.Node, *, enlarge: bool) 
     return fx.GraphModule(model, graph, type(model).__name__).eval()
 
 
-def _is_planar(check: _Check) -> bool:
+def _is_planar(check: Check) -> bool:
     """Whether the head is known to give (N, C, H, W) of the input's size."""
     example = check.example
     return bool(example and check.wanted.ndim == 4 and check.wanted.shape[2:] == example.shape[2:])

@@ -1,5 +1,6 @@
 """Bringing a capacity its feature maps in a served model, with nothing but torch and the standard library."""
 
+import functools
 import inspect
 import operator
 import threading
@@ -7,6 +8,7 @@ from typing import Any
 
 from torch import Tensor, fx, nn
 
+from densecl._compat import forward_hooks
 from densecl._heads.capacity import Capacity
 from densecl._heads.graphs import HeadTracer, as_graph
 from densecl._plugins.dispatch import blaming
@@ -50,6 +52,18 @@ def wire_by_hooks(model: nn.Module, path: str) -> bool:
     head.register_forward_pre_hook(fx.GraphModule({}, graph, "TakeMaps"))
     model.set_submodule(path, head)
     return True
+
+
+def forward_taps(skipped: nn.Module, twin: nn.Module) -> None:
+    """`twin` runs in place of `skipped`, so its modules call the hooks that `wire_by_hooks` has put inside that."""
+    for path, tapped in skipped.named_modules():
+        for leave in forward_hooks(tapped).values() if path and "feature_maps" in vars(tapped) else ():
+            graph = fx.Graph()
+            hook, own, _, args, result = map(graph.placeholder, ("hook", "tapped", "module", "args", "result"))
+            graph.output(graph.call_method("__call__", (hook, own, args, result)))
+            if isinstance(leave, fx.GraphModule):
+                passing = functools.partial(fx.GraphModule({}, graph, "PassMap"), leave, tapped)
+                twin.get_submodule(path).register_forward_hook(passing)
 
 
 def _has_one_argument(capacity: Capacity) -> bool:
