@@ -102,7 +102,8 @@ def test_the_trunk_runs_once_without_densecl(name):
     assert sum(map(torch.numel, served.parameters())) <= sum(map(torch.numel, cl.parameters()))
     assert not any(type(each).__module__.startswith("densecl") for each in served.modules())
     if not name.startswith("hf"):  # its own hooks cannot be pickled
-        assert b"densecl" not in (saved := pickle.dumps(served))
+        saved = pickle.dumps(served)
+        assert b"densecl" not in saved
         served = pickle.loads(saved)
     assert_serves(served, cl, images(3, 64, 32) if "smp" in name else images(3, 37, 41))
 
