@@ -25,9 +25,9 @@ def names(count):
     return tuple(f"class {index}" for index in range(count))
 
 
-def read(root, reader="masks", recipe=RECIPE, holdout=False, **keys):
+def read(root, reader="masks", recipe=RECIPE, holdout=False, bands=None, **keys):
     keys = {"classes": names(3)} | keys if reader == "masks" else keys
-    return load(Task("task", reader, steps=1, **keys), root, recipe, root / ".cache", holdout=holdout)
+    return load(Task("task", reader, steps=1, **keys), root, recipe, root / ".cache", holdout=holdout, bands=bands)
 
 
 def assert_labels(data, wanted):
@@ -112,10 +112,10 @@ def test_an_untidy_folder_reads_like_a_clean_one(tmp_path):
     for junk in (".DS_Store", "._a b.JPG", "Thumbs.db"):
         (root / "images" / junk).write_bytes(b"\0")
     (root / "train.txt").write_bytes("\ufeffa b\r\né \r\n\r\nc.v2\r\ndeep.png\r\n".encode())
-    (root / "val.txt").write_text("deep")
+    (root / "val.txt").write_text("deep")  # blank images may be in both splits
     data = read(root)
     assert len(data.train) == 4
-    assert np.abs(data.train.images.astype(int) - 128).max() <= 1
+    assert np.abs(255 * data.train.images - 128).max() <= 1.01
     assert_labels(data, stripes(0, 2))
 
 
@@ -162,11 +162,11 @@ def write_lists(folder, train, val):
 def test_voc_with_sbd_never_trains_on_val(tmp_path):
     write_lists(tmp_path / "ImageSets/Segmentation", "ab", "c")
     for name in "abc":
-        save(tmp_path / f"JPEGImages/{name}.jpg", photo())
+        save(tmp_path / f"JPEGImages/{name}.jpg", photo(sum(name.encode())))
         save(tmp_path / f"SegmentationClass/{name}.png", paletted(stripes(0, 15, 255)))
     (tmp_path / "sbd/cls").mkdir(parents=True)
     for name in "acd":
-        save(tmp_path / f"sbd/img/{name}.jpg", photo())
+        save(tmp_path / f"sbd/img/{name}.jpg", photo(sum(name.encode())))
         savemat(tmp_path / f"sbd/cls/{name}.mat", {"GTcls": {"Segmentation": stripes(0, 20)}})
     data = read(tmp_path, "voc", sbd="sbd")
     assert (len(data.train), data.classes[15]) == (3, "person")
@@ -179,7 +179,7 @@ def test_pascal_context(tmp_path):
     (tmp_path / "labels.txt").write_text("".join(f"{value}: thing {value}\n" for value in range(1, 460)))
     (tmp_path / "trainval").mkdir()
     for name in "abc":
-        save(tmp_path / f"JPEGImages/{name}.jpg", photo())
+        save(tmp_path / f"JPEGImages/{name}.jpg", photo(sum(name.encode())))
         savemat(tmp_path / f"trainval/{name}.mat", {"LabelMap": stripes(2, 255, 458, dtype=np.uint16)})
     assert_labels(read(tmp_path, "context", keep=("thing 458", "thing 255")), stripes(0, 2, 1))
     with pytest.raises(DenseCLError, match="459 classes"):
@@ -188,7 +188,7 @@ def test_pascal_context(tmp_path):
 
 def test_cityscapes(tmp_path):
     for name in ("train/ulm/ulm_1", "train/jena/jena_1", "val/bonn/bonn_1"):
-        save(tmp_path / f"leftImg8bit/{name}_leftImg8bit.png", photo())
+        save(tmp_path / f"leftImg8bit/{name}_leftImg8bit.png", photo(sum(name.encode())))
         save(tmp_path / f"gtFine/{name}_gtFine_labelIds.png", stripes(0, 7, 26, 33))
         save(tmp_path / f"gtFine/{name}_gtFine_color.png", photo())
     (tmp_path / "leftImg8bit/train/.DS_Store").touch()
@@ -201,7 +201,7 @@ def test_ade20k(tmp_path):
     rows = [f"{value}\t0.1\t9\t9\tthing, kind {value}" for value in range(1, 151)]
     (tmp_path / "objectInfo150.txt").write_text("\n".join(["Idx\tRatio\tTrain\tVal\tName", *rows]))
     for name in ("training/a", "training/b", "validation/c"):
-        save(tmp_path / f"images/{name}.jpg", photo())
+        save(tmp_path / f"images/{name}.jpg", photo(sum(name.encode())))
         save(tmp_path / f"annotations/{name}.png", stripes(0, 1, 150))
     data = read(tmp_path, "ade20k")
     assert data.classes[149] == "thing, kind 150"
@@ -227,7 +227,7 @@ def test_nyuv2(tmp_path):
 
 def test_class_folders(tmp_path):
     for name in ("train/cat/a", "train/dog/a", "train/__MACOSX/a", "val/dog/b"):
-        save(tmp_path / f"{name}.jpg", photo())
+        save(tmp_path / f"{name}.jpg", photo(sum(name.encode())))
     data = read(tmp_path, "classes")
     assert (data.classes, data.train.labels().tolist(), data.val.labels().tolist()) == (["cat", "dog"], [0, 1], [1])
     save(tmp_path / "val/cow/b.jpg", photo())

@@ -3,7 +3,6 @@
 import dataclasses
 import fnmatch
 import re
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,31 +13,43 @@ import densecl
 from densecl import DenseCLError
 
 from ..scenario import Recipe, Task
-from ..storage import contents, fingerprint, made_from, stamp
-from .cache import Size, decoded
-from .pictures import VOID
-from .readers import READERS
-from .samples import IGNORED, Samples, TaskData
+from ..storage import claimed, contents, fingerprint, made_from, replacing, stamp
+from .cache import NeedsRange, Size, decoded
+from .decoding import check_apart, in_threads
+from .pictures import pixels
+from .rasters import Span, extremes, value_range
+from .readers import READERS, Split
+from .samples import IGNORED, Samples, TaskData, held_out
 from .shifts import shifted
+from .targets import VOID, check_palettes
 
-HELD_OUT = 5  # one in so many
 GAP = 3  # frames left out before the `last` ones
 DOMAIN = {"files": "*", "last": None, "shift": None}  # the keys that make a domain of a data set, and their defaults
 
 
 class _Read(NamedTuple):
-    classes: list[str]
+    split: Split
     samples: Samples
     key: str
-    stems: Sequence[str]
+    sources: np.ndarray
+
+    def images_by_digest(self, samples: Samples) -> dict[int, Path]:
+        return {digest: self.split.images[number] for number, digest in self.sources[samples.rows].tolist()}
 
 
 def load(
-    task: Task, root: Path, recipe: Recipe, cache: Path, *, holdout: bool = False, memo: dict[Any, Any] | None = None
+    task: Task,
+    root: Path,
+    recipe: Recipe,
+    cache: Path,
+    *,
+    holdout: bool = False,
+    memo: dict[Any, Any] | None = None,
+    bands: int | None = 3,
 ) -> TaskData:
     """Read and check every file of a task. With `holdout`, a fifth of the training split stands in for val.
 
-    Tasks that are given the same `memo` read their common files once.
+    Tasks that are given the same `memo` read their common files once. With `bands=None`, any number will do.
     """
     height, width = recipe.size
     uncropped = round(height / recipe.crop), round(width / recipe.crop)
@@ -46,20 +57,24 @@ def load(
     reading = msgspec.structs.replace(task, name="", steps=1, epochs=None, keep=(), part=(1, 1), copy=None, angles=())
     reading = msgspec.structs.replace(reading, **DOMAIN)
     wanted = [(reading, "train", uncropped), (reading, "train" if holdout or task.last else "val", recipe.size)]
-    for key in wanted:
-        if key not in memo:
-            memo[key] = _split(root, cache, task.name, *key)
+    if unread := [key for key in dict.fromkeys(wanted) if key not in memo]:
+        memo.update({key: _split(root, cache, task.name, *key) for key in unread})
+        check_palettes(list(dict.fromkeys(path for key in wanted for path in memo[key].split.indexed)))
     splits: list[_Read] = [memo[key] for key in wanted]
     train, val = (_chosen(each, task) for each in splits)
+    _check_bands(task, splits, bands)
+    if wanted[1][1] == "val" and task.reader != "views":
+        check_apart(splits[0].images_by_digest(train), splits[1].images_by_digest(val))
     if task.last:
         earlier = slice(max(0, len(train) - task.last - GAP))
         train, val = train[earlier], val[earlier] if holdout else val[-task.last :]
-    if holdout:  # in ten runs, since neighbouring files are often frames of one video
-        aside = np.arange(len(train)) * min(10 * HELD_OUT, len(train)) // max(1, len(train)) % HELD_OUT == 0
+    if holdout:
+        examples, places = np.unique(splits[0].sources[train.rows, 0], return_inverse=True)
+        aside = held_out(len(examples))[places]  # a volume's slices stay together
         train, val = train[~aside], val[aside]
     train = train[task.part[0] - 1 :: task.part[1]]
     train, val = (shifted(each, task.shift) if len(each) else each for each in (train, val))
-    whole_val, names = val, splits[0].classes
+    whole_val, names = val, splits[0].split.classes
     if task.kind != "regression":
         names, lookup = _classes(task, names)
         train, val = (_relabelled(each, lookup, task) for each in (train, val))
@@ -67,24 +82,45 @@ def load(
     domain = [(key, getattr(task, key)) for key, usual in DOMAIN.items() if getattr(task, key) != usual]
     identity = fingerprint(splits[0].key, splits[1].key, holdout, task.keep, task.part, *task.angles, *domain)
     own = tuple(range(len(names)))
-    return TaskData(task, task.name, names, own, len(names) or 1, train, val, identity, splits[0].classes, whole_val)
+    return TaskData(
+        task, task.name, names, own, len(names) or 1, train, val, identity, splits[0].split.classes, whole_val
+    )
 
 
 def _split(root: Path, cache: Path, label: str, reading: Task, name: str, size: Size) -> _Read:
-    folder = root / reading.folder
+    folder, label = root / reading.folder, f"Reading {label} ({name})"
     split = READERS[reading.reader](folder, reading, name)
     if not split.examples:
-        raise DenseCLError(f"The {name} split in {folder} is empty.")
+        raise DenseCLError(f"The {name} split in {folder} is empty, or has neither a folder nor a {name}.txt.")
     try:
         how = {key: value for key, value in msgspec.structs.asdict(reading).items() if key not in DOMAIN}
         key = fingerprint(how, name, size, split.classes, [(ascii(f.parent.name), stamp(f)) for f in split.files])
         key = made_from(cache / key, contents(split.files, cache)).name  # a copy can keep a file's size and time
     except OSError as error:
         raise DenseCLError(f"Could not read {error.filename}: {error.strerror}.") from error
-    images, targets = decoded(split, size, cache / key, f"Reading {label} ({name})")
-    return _Read(
-        split.classes, Samples(images, targets, np.arange(len(images))), key, split.stems or [""] * len(images)
-    )
+    try:
+        arrays = decoded(split, size, cache / key, label)
+    except NeedsRange:
+        span = _range(READERS[reading.reader](folder, reading, "train"), cache) or _range(split, cache) or (0, 1)
+        arrays = decoded(split, size, cache / (key := fingerprint(key, span)), label, span)
+    return _Read(split, Samples(arrays.images, arrays.targets, np.arange(len(arrays.images))), key, arrays.sources)
+
+
+def _range(split: Split, cache: Path) -> Span | None:
+    """Of the images that have more than 8 bits."""
+    note = cache / f"range-{contents(split.files, cache)}"
+    if not note.exists():
+        found = in_threads(lambda example: extremes(pixels(example()[0])), split.examples, "Finding the range")
+        spans = [each for each in found if each]
+        with claimed(cache), replacing(note) as partial:
+            partial.write_bytes(msgspec.json.encode(value_range(spans) if spans else None))
+    return msgspec.json.decode(note.read_bytes(), type=Span | None)  # type: ignore[no-any-return, call-overload]
+
+
+def _check_bands(task: Task, reads: list[_Read], bands: int | None) -> None:
+    for read in reads:
+        if (count := read.samples.images.shape[-1]) != (bands := bands or count):
+            raise DenseCLError(f"{read.split.images[0]} has {count} bands, but task {task.name!r} takes {bands}.")
 
 
 def _chosen(read: _Read, task: Task) -> Samples:
@@ -95,7 +131,8 @@ def _chosen(read: _Read, task: Task) -> Samples:
         at_angle = not task.angles or (ending is not None and int(ending[0]) in task.angles)
         return at_angle and fnmatch.fnmatchcase(stem, task.files.removeprefix("!")) != task.files.startswith("!")
 
-    return read.samples[np.array(list(map(fits, read.stems)))]
+    stems = read.split.stems or [""] * len(read.split.examples)
+    return read.samples[np.array(list(map(fits, stems)))[read.sources[:, 0]]]
 
 
 def _classes(task: Task, names: list[str]) -> tuple[list[str], np.ndarray]:

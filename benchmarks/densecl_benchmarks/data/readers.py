@@ -2,34 +2,43 @@
 
 import functools
 import random
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-from PIL import Image, ImageOps
 from torchvision.datasets import Cityscapes
 from torchvision.models.segmentation import FCN_ResNet50_Weights
 
 from densecl import DenseCLError
 
 from ..scenario import Task
-from .listing import by_name, lines, listed, normal, paired, visible
-from .pictures import VOID, class_ids, lined_up, metres, opened, packed, photo
+from .layouts import inside, plain_pairs
+from .listing import Pairs, by_name, lines, listed, normal, paired, stem, visible
+from .pictures import Picture, lined_up, pixels, upright
+from .targets import COLOUR, VOID, class_ids, metres, packed
 
-Pairs = list[tuple[Path, Path]]
-Decoded = tuple[Image.Image, np.ndarray]
+Decoded = tuple[Picture, np.ndarray]
 SCALES, SMALLEST_SCALE = {"train": 15, "val": 5}, 0.6
 
 
 @dataclass(frozen=True)
 class Split:
-    """`files` are all that the examples are read from. `stems` are the examples' file names, where each has a file."""
+    """One split's examples, not yet decoded.
+
+    Attributes:
+        files: All that they are read from.
+        images: Each one's image file. `stems` are the names that a task's `files` and `angles` are matched with.
+        indexed: The masks in which a palette's indices would be the ids.
+    """
 
     classes: list[str]
     files: list[Path]
     examples: list[Callable[[], Decoded]]
+    images: Sequence[Path]
     stems: Sequence[str] = ()
+    indexed: Sequence[Path] = ()
 
 
 def masks(folder: Path, task: Task, split: str) -> Split:
@@ -38,44 +47,60 @@ def masks(folder: Path, task: Task, split: str) -> Split:
     table |= {packed(value): index for index, value in enumerate(values)}
     if task.void is not None:
         table[packed(task.void)] = VOID  # a class may be named and still not count
-    return _segmentation(_plain_pairs(folder, "masks", split), list(task.classes), table, task)
+    return _segmentation(plain_pairs(folder, "masks", split), list(task.classes), table, task)
 
 
 def depth(folder: Path, task: Task, split: str) -> Split:
-    def convert(target: Image.Image, path: Path) -> np.ndarray:
-        return metres(np.asarray(target.convert("RGB") if target.mode == "P" else target), task.scale or 1, path)
-
-    return _dense(_plain_pairs(folder, "depth", split), [], convert, task)
+    pairs = plain_pairs(folder, "depth", split)
+    return dense(pairs, [], lambda target, path: metres(target, task.scale or 1, path), task.exif)
 
 
 def classes(folder: Path, task: Task, split: str) -> Split:
-    def decode(path: Path, label: int) -> Decoded:
-        return photo(ImageOps.exif_transpose(opened(path)), path), np.array(label, np.int16)
-
-    names = [normal(path.name) for path in visible(folder / "train") if path.is_dir()]
-    labelled = []
-    for name, path in by_name(folder / split).items():
+    train, own = inside(folder, "train") or folder / "train", inside(folder, split)
+    names = [normal(path.name) for path in visible(train) if path.is_dir()]
+    found = []
+    for name, path in by_name(own).items() if own else ():
         if (label := name.partition("/")[0]) not in names:
-            raise DenseCLError(f"{path} is not in a folder named like one of the classes in {folder / 'train'}.")
-        labelled.append((path, names.index(label)))
-    files = [path for path, _ in labelled]
-    return Split(names, files, [functools.partial(decode, *each) for each in labelled], [path.stem for path in files])
+            raise DenseCLError(f"{path} is not in a folder named like one of the classes in {train}.")
+        found.append((path, names.index(label)))
+    return labelled(found, names)
+
+
+def labelled(found: list[tuple[Path, int]], names: list[str]) -> Split:
+    """Images with one class each."""
+
+    def decode(path: Path, label: int) -> Decoded:
+        return upright(path), np.array(label, np.int16)
+
+    files = [path for path, _ in found]
+    return Split(names, files, [functools.partial(decode, *each) for each in found], files, list(map(stem, files)))
 
 
 def views(folder: Path, task: Task, split: str) -> Split:
-    """CLASS/DEGREES.png, one object a class. The splits show the same views at different random scales."""
+    """One object a class. The splits show the same views at different random scales."""
 
-    def decode(path: Path, label: int, number: int) -> Decoded:
-        image = photo(ImageOps.exif_transpose(opened(path)), path)
-        scale = random.Random(f"{split} {label} {path.stem} {number}").uniform(SMALLEST_SCALE, 1)
-        border = [round(side * (1 / scale - 1) / 2) for side in image.size]
-        return ImageOps.expand(image, (border[0], border[1])), np.array(label, np.int16)
+    def decode(label: str, angle: str, path: Path, number: int) -> Decoded:
+        image = pixels(upright(path))
+        scale = random.Random(f"{split} {names.index(label)} {angle} {number}").uniform(SMALLEST_SCALE, 1)
+        borders = [(round(side * (1 / scale - 1) / 2),) * 2 for side in image.shape[:-1]]
+        return np.pad(image, [*borders, (0, 0)]), np.array(names.index(label), np.int16)
 
-    found = [(name.partition("/")[0], path) for name, path in by_name(folder).items() if "/" in name]
-    names = list(dict.fromkeys(label for label, _ in found))
-    examples = [(path, names.index(label), number) for label, path in found for number in range(SCALES[split])]
+    found = object_views(folder)
+    names = list(dict.fromkeys(label for label, _, _ in found))
+    examples = [(*view, number) for view in found for number in range(SCALES[split])]
     decoders: list[Callable[[], Decoded]] = [functools.partial(decode, *each) for each in examples]
-    return Split(names, [path for _, path in found], decoders, [path.stem for path, _, _ in examples])
+    images, angles = [path for _, _, path, _ in examples], [angle for _, angle, _, _ in examples]
+    return Split(names, [path for _, _, path in found], decoders, images, angles)
+
+
+def object_views(folder: Path) -> list[tuple[str, str, Path]]:
+    """Each view's class, angle and file, from CLASS/DEGREES.png or from COIL's own names, such as obj1__0.png."""
+    files = by_name(folder)
+    matches = ((re.fullmatch(r"obj(\d+)__(\d+)", stem(path)), path) for path in files.values())
+    if coil := sorted((int(match[1]), int(match[2]), path) for match, path in matches if match):
+        step = 5 if any(view % 5 for _, view, _ in coil) else 1  # COIL-20 counts its views, and COIL-100 degrees
+        return [(f"obj{number:02}", f"{step * view:03}", path) for number, view, path in coil]
+    return [(name.partition("/")[0], stem(path), path) for name, path in files.items() if "/" in name]
 
 
 def voc(folder: Path, task: Task, split: str) -> Split:
@@ -132,7 +157,7 @@ def nyuv2(folder: Path, task: Task, split: str) -> Split:
     def decode(row: int) -> Decoded:
         try:
             with h5py.File(frames) as file:  # MATLAB's axes are reversed
-                return Image.fromarray(file["images"][row].T), metres(file["depths"][row].T, 1, frames)
+                return file["images"][row].T, metres(file["depths"][row].T, 1, frames)
         except (OSError, LookupError) as error:
             raise DenseCLError(f"Could not read {frames}: {error}") from error
 
@@ -140,26 +165,31 @@ def nyuv2(folder: Path, task: Task, split: str) -> Split:
         numbers = loadmat(str(splits))["trainNdxs" if split == "train" else "testNdxs"].ravel()
     except Exception as error:  # SciPy has many kinds
         raise DenseCLError(f"Could not read {splits}: {error}") from error
-    return Split([], [frames, splits], [functools.partial(decode, int(number) - 1) for number in numbers])
+    examples: list[Callable[[], Decoded]] = [functools.partial(decode, int(number) - 1) for number in numbers]
+    return Split([], [frames, splits], examples, [frames / f"frame {number}" for number in numbers])
 
 
 READERS = {each.__name__: each for each in (masks, depth, classes, views, voc, context, cityscapes, ade20k, nyuv2)}
 
 
-def _plain_pairs(folder: Path, targets: str, split: str) -> Pairs:
-    if (folder / "images").is_dir():
-        return paired(by_name(folder / "images"), by_name(folder / targets), listed(folder / f"{split}.txt"))
-    return paired(by_name(folder / split / "images"), by_name(folder / split / targets))
-
-
 def _segmentation(pairs: Pairs, names: list[str], table: dict[int, int], task: Task) -> Split:
-    return _dense(pairs, names, lambda mask, path: class_ids(mask, table, path), task)
+    return dense(pairs, names, lambda mask, path: class_ids(mask, table, path), task.exif, ids=max(table) < COLOUR)
 
 
-def _dense(pairs: Pairs, names: list[str], convert: Callable[[Image.Image, Path], np.ndarray], task: Task) -> Split:
+def dense(
+    pairs: Pairs,
+    names: list[str],
+    convert: Callable[[Picture, Path], np.ndarray],
+    exif: str | None,
+    *,
+    ids: bool = False,
+) -> Split:
+    """Images with a target for each pixel. `ids` says that the targets are masks, and not read by their colours."""
+
     def decode(image_path: Path, target_path: Path) -> Decoded:
-        image, target = lined_up(image_path, target_path, task.exif)
+        image, target = lined_up(image_path, target_path, exif)
         return image, convert(target, target_path)
 
     files = [path for pair in pairs for path in pair]
-    return Split(names, files, [functools.partial(decode, *pair) for pair in pairs], [path.stem for path in files[::2]])
+    examples: list[Callable[[], Decoded]] = [functools.partial(decode, *pair) for pair in pairs]
+    return Split(names, files, examples, files[::2], list(map(stem, files[::2])), files[1::2] if ids else ())

@@ -11,7 +11,14 @@ from torch import Tensor
 from ..scenario import Task
 
 IGNORED = 255
+HELD_OUT = 5  # one in so many
 MEAN, STD = (255 * torch.tensor(values).view(3, 1, 1) for values in ([0.485, 0.456, 0.406], [0.229, 0.224, 0.225]))
+
+
+def imagenet(bands: int) -> tuple[Tensor, Tensor]:
+    """ImageNet's mean and standard deviation, from 0 to 255. Bands that are not its colours get their average."""
+    mean, std = (torch.cat([each[: 3 * (bands >= 3)], each.mean().expand(bands, 1, 1)])[:bands] for each in (MEAN, STD))
+    return mean, std
 
 
 @dataclass(frozen=True)
@@ -19,7 +26,7 @@ class Samples:
     """Some rows of decoded arrays.
 
     Attributes:
-        images: (N, H, W, 3) bytes.
+        images: (N, H, W, bands), as bytes or from 0 to 1.
         targets: Class ids, or depth in metres.
         rows: The rows that belong to these samples.
         lookup: The task's class for each id. Its last entry is for void.
@@ -43,7 +50,9 @@ class Samples:
     def tensors(self, device: torch.device | str = "cpu") -> tuple[Tensor, Tensor]:
         """Images with ImageNet's normalisation, and targets."""
         images = torch.from_numpy(self.images[self.rows]).to(device).permute(0, 3, 1, 2).contiguous().float()
-        return images.sub_(MEAN.to(device)).div_(STD.to(device)), torch.from_numpy(self.labels()).to(device)
+        mean, std = (each.to(device) for each in imagenet(images.shape[1]))
+        images = images if self.images.dtype == np.uint8 else images.mul_(255)
+        return images.sub_(mean).div_(std), torch.from_numpy(self.labels()).to(device)
 
     def showing(self, wanted: np.ndarray) -> np.ndarray:
         """For each sample, whether its target holds an id that is True in `wanted`."""
@@ -79,8 +88,17 @@ class TaskData:
     complete: np.ndarray | None = None
 
     @property
+    def bands(self) -> int:
+        return int(self.train.images.shape[-1])
+
+    @property
     def has_background(self) -> bool:
         return bool(self.task.keep) and self.task.kind == "segmentation"
+
+
+def held_out(count: int) -> np.ndarray:
+    """Which of so many examples to set aside: in ten runs, since neighbouring files are often frames of one video."""
+    return np.arange(count) * min(10 * HELD_OUT, count) // max(1, count) % HELD_OUT == 0
 
 
 def normalisation() -> list[float]:

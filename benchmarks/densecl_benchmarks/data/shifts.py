@@ -16,7 +16,9 @@ def shifted(samples: Samples, shift: Shift | None) -> Samples:
     """Each image's change depends only on its row, so it is the same in every run."""
     if shift is None:
         return samples
-    images = np.stack([_changed(samples.images[row].astype(np.float32), shift, row) for row in samples.rows])
+    unit = 1 if samples.images.dtype == np.uint8 else 255
+    changed = (_changed(unit * samples.images[row].astype(np.float32), shift, row) for row in samples.rows)
+    images = np.stack([(each.round() if unit == 1 else each / unit).astype(samples.images.dtype) for each in changed])
     return dataclasses.replace(
         samples, images=images, targets=samples.targets[samples.rows], rows=np.arange(len(images))
     )
@@ -32,5 +34,5 @@ def _changed(image: np.ndarray, shift: Shift, seed: int) -> np.ndarray:
         case "noise":
             image = image + np.random.default_rng(seed).normal(0, 25, image.shape)
         case "cast":
-            image = image * CAST
-    return image.round().clip(0, 255).astype(np.uint8)
+            image = image * np.resize(CAST, image.shape[-1])
+    return image.clip(0, 255)

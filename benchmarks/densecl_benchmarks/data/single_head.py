@@ -8,8 +8,8 @@ import numpy as np
 from densecl import DenseCLError
 
 from ..storage import fingerprint
-from .pictures import VOID
 from .samples import IGNORED, Samples, TaskData
+from .targets import VOID
 
 
 def on_one_head(tasks: Sequence[TaskData], *, disjoint: bool) -> list[TaskData]:
