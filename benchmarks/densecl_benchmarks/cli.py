@@ -2,6 +2,7 @@
 
 import contextlib
 import inspect
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any
@@ -84,12 +85,64 @@ class _Lists(TyperCommand):
         repeatable = {name for parameter in self.params if parameter.multiple for name in parameter.opts}
         expanded, option = [], None
         for word in args:
-            if word.startswith("-"):
+            if re.match(r"-(?![\d.])", word):
                 option = word if word in repeatable else None
                 expanded += [] if option else [word]
             else:
                 expanded += [f"{option}={value}" for value in word.split(",") if value] if option else [word]
         return super().parse_args(ctx, expanded)
+
+
+def _option(panel: str, text: str, *names: str, **limits: Any) -> Any:
+    return typer.Option(*names, help=text, rich_help_panel=panel, **limits)
+
+
+@app.command(cls=_Lists)
+def update(
+    model: Annotated[
+        str, typer.Argument(help="A save_pretrained folder, a hub name, an earlier --out, or package.module:function.")
+    ],
+    new: Annotated[Path, typer.Argument(metavar="NEW_DATA", help="A folder of images and masks.")],
+    out: Annotated[Path, typer.Option(help="Gets the model, the learner's checkpoint and report.html.")],
+    old: Annotated[Path | None, typer.Option(help="Images of the old task. They protect it better.")] = None,
+    weights: Annotated[Path | None, typer.Option(help="A .safetensors, .pt, .pth or .ckpt file for MODEL.")] = None,
+    steps: Annotated[int | None, typer.Option(min=1, help="Default: 40 epochs, within 200 to 2000 steps.")] = None,
+    keep: Annotated[float | None, typer.Option(min=0, max=1, help="The old score's share to keep: 0.99.")] = None,
+    new_classes: Annotated[bool, typer.Option("--new-classes", help="Grow the head by the masks' new ids.")] = False,
+    new_head: Annotated[str | None, typer.Option(metavar="NAME", help="Add a head for the new data.")] = None,
+    head: Annotated[str | None, typer.Option(help="Of several heads, the one to train, and that --old is for.")] = None,
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace another update's result in --out.")] = False,
+    classes: Annotated[Path | None, _option("Labels", "The new masks' class names, with any ids or colours.")] = None,
+    void: Annotated[int | None, _option("Labels", "A mask value that does not count, beside 255.")] = None,
+    old_void: Annotated[int | None, _option("Labels", "The same for --old, if it differs.")] = None,
+    background: Annotated[str | None, _option("Labels", "The class that stands for old ones, or none.")] = None,
+    reduce_labels: Annotated[bool | None, _option("Labels", "Whether 0 is void, and 1 the first class.")] = None,
+    scale: Annotated[float | None, _option("Labels", "The value of one metre in depth maps.", min=1e-9)] = None,
+    size: Annotated[list[int] | None, _option("Images", "Resize to this height and width.", min=1, max=8192)] = None,
+    mean: Annotated[list[float] | None, _option("Images", "To subtract: one value, or one a band.")] = None,
+    std: Annotated[list[float] | None, _option("Images", "To divide by.", min=1e-12)] = None,
+    value_range: Annotated[
+        tuple[float, float] | None, _option("Images", "The values that become 0 and 1. Others are clipped.", "--range")
+    ] = None,
+    standardise: Annotated[bool, _option("Images", "Use each image's own mean and spread.", "--standardise")] = False,
+    bands: Annotated[list[int] | None, _option("Images", "The bands to use, counted from 1.", min=1)] = None,
+    exif: Annotated[str | None, _option("Images", "How turned photos were labelled: upright or stored.")] = None,
+    learning_rate: Annotated[float | None, _option("Training", "Default: the best of short trials.", min=0)] = None,
+    batch: Annotated[int | None, _option("Training", "On each device. Default: 2 to 8, by size.", min=1)] = None,
+    flip: Annotated[bool, _option("Training", "Mirror half of the images.", "--flip")] = False,
+    bfloat16: Annotated[bool, _option("Training", "Train under autocast.", "--bfloat16")] = False,
+    seed: Annotated[int, _option("Training", "Of the batches and of new weights.", min=0, max=2**32)] = 0,
+    device: Annotated[str | None, _option("Training", "Default: a GPU if there is one.")] = None,
+) -> None:
+    """Teach a trained model a new domain, new classes or a new head. Run it again to resume."""
+    given = dict(locals())
+    with _plain_errors():
+        from densecl.extend import needs_extra
+
+        with needs_extra("update", "densecl update"):
+            from .update import Options, update
+
+        update(Options(**given))
 
 
 @app.command(cls=_Lists)

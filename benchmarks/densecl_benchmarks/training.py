@@ -5,6 +5,7 @@ import itertools
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Protocol, Self
 
 import numpy as np
 import torch
@@ -12,8 +13,8 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 import densecl
+from densecl.extend import Criterion, add_up, place
 
-from .data import Samples
 from .data.augment import augmented
 from .data.samples import IGNORED
 from .progress import shown
@@ -24,6 +25,16 @@ MOMENTUM = 0.9
 
 class Diverged(densecl.DenseCLError):
     """The loss is no longer finite."""
+
+
+class Examples(Protocol):
+    """What the loop needs of a task's data."""
+
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, index: np.ndarray) -> Self: ...
+
+    def tensors(self, device: torch.device) -> tuple[Tensor, Tensor]: ...
 
 
 def make_optimizer(cl: densecl.Learner, name: OptimizerName, rate: float, decay: float | None = None) -> Optimizer:
@@ -37,7 +48,7 @@ def make_optimizer(cl: densecl.Learner, name: OptimizerName, rate: float, decay:
     return optimizer
 
 
-def steps_an_epoch(samples: Samples, recipe: Recipe) -> int:
+def steps_an_epoch(samples: Examples, recipe: Recipe) -> int:
     return max(1, len(samples) // recipe.batch)
 
 
@@ -48,18 +59,22 @@ class Training:
     Attributes:
         heads: Each task's head, where that has another name.
         pooled: Draw every batch from all tasks' images instead, with no penalty.
+        criterion: As for `cl.loss`.
+        parallel: The learner inside DistributedDataParallel. Each rank then takes its part of every batch.
         done: The steps taken so far, those of other heads included.
         loading: The seconds spent on making batches.
     """
 
     cl: densecl.Learner
-    data: Mapping[str, Samples]
+    data: Mapping[str, Examples]
     optimizer: Optimizer
     steps: int
     recipe: Recipe
     seed: int = 0
     heads: Mapping[str, str] = field(default_factory=dict)
     pooled: bool = False
+    criterion: Criterion | None = None
+    parallel: torch.nn.Module | None = None
     done: int = 0
     loading: float = 0.0
 
@@ -72,7 +87,7 @@ class Training:
                 self._train_only_the_head(self.done < head_only)
                 for group in self.optimizer.param_groups:
                     group["lr"] = self.optimizer.defaults["lr"] * self._pace(len(plan))
-                self._step({task: self.data[task][rows] for task, rows in batch.items()}, label)
+                self._step({task: self.data[task][self._own(rows)] for task, rows in batch.items()}, label)
                 self.done += 1
                 after_step()
         finally:
@@ -97,6 +112,10 @@ class Training:
             rows = {name: batch[batch[:, 0] == task, 1] for task, name in enumerate(self.data)}
             yield {name: each for name, each in rows.items() if len(each)}
 
+    def _own(self, rows: np.ndarray) -> np.ndarray:
+        rank, ranks = place() if self.parallel else (0, 1)
+        return np.resize(rows, max(len(rows), ranks))[rank::ranks]
+
     def _pace(self, total: int) -> float:
         """A warm-up over the first tenth, then a straight line down to zero."""
         if self.recipe.schedule == "constant":
@@ -110,17 +129,21 @@ class Training:
             cl.requires_grad_(not only)
             (cl.added[head] if head in cl.added else cl.model.get_submodule(cl.heads[head].path)).requires_grad_()
 
-    def _step(self, batch: Mapping[str, Samples], label: str) -> None:
+    def _step(self, batch: Mapping[str, Examples], label: str) -> None:
         cl, device = self.cl, next(self.cl.parameters()).device
-        torch.manual_seed(int(np.random.SeedSequence([self.seed, self.done]).generate_state(1)[0]))
+        rank = place()[0] if self.parallel else 0
+        torch.manual_seed(int(np.random.SeedSequence([self.seed, self.done]).generate_state(rank + 1)[rank]))
         start = time.perf_counter()
         images, targets = zip(*(augmented(*each.tensors(device), self.recipe) for each in batch.values()), strict=True)
         self.loading += time.perf_counter() - start
         heads = [cl.heads[self.heads.get(task, task)] for task in batch]
         with torch.autocast(device.type, torch.bfloat16, enabled=self.recipe.precision == "bfloat16"):
-            outputs = cl(torch.cat(images))
-            loss = _pooled_loss(outputs, heads, targets) if self.pooled else cl.loss(targets[0], heads[0].name)
-        if not loss.isfinite():
+            outputs = (self.parallel or cl)(torch.cat(images))
+            if self.pooled:
+                loss = _pooled_loss(outputs, heads, targets)
+            else:
+                loss = cl.loss(targets[0], heads[0].name, criterion=self.criterion)
+        if not (add_up(loss.detach().clone()) if self.parallel else loss).isfinite():  # all ranks stop together
             raise Diverged(f"{label}: the loss is {loss.item()} at step {self.done + 1}. Lower the learning rate.")
         self.optimizer.zero_grad()
         (loss * _labelled_pixels(targets[0]) if self.recipe.summed else loss).backward()
