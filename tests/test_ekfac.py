@@ -159,6 +159,14 @@ def test_many_tasks_take_the_memory_of_one_and_each_stays_protected():
     assert len(sizes) == 1 and costs[1] > costs[0] > 1000 * costs[2]
 
 
+def test_a_layer_that_mixes_the_classes_grows_along_both_modes():
+    cl = consolidated("ekfac", Net(head=nn.Sequential(nn.Conv2d(4, 3, 1), nn.ConvTranspose2d(3, 3, 2, 2))))
+    disturb(cl)
+    before = cl.penalty()
+    cl.add_classes("old", 2)
+    assert_near(cl.penalty(), before)
+
+
 def test_growth_keeps_the_penalty_and_leaves_new_rows_free():
     cl = consolidated("ekfac")
     disturb(cl)

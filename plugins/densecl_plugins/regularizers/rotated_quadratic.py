@@ -36,8 +36,9 @@ class Term(NamedTuple):
         anchor, importance = F.pad(self.anchor, padding), F.pad(self.importance, padding)
         every = torch.arange(shape[axis], device=places.device)
         order = torch.cat([places, every[~torch.isin(every, places)]]).argsort().to(anchor.device)
-        rotations = {
-            mode: enlarged(each, order) if mode == axis else each for mode, each in self.basis.rotations.items()
+        orders = {mode: torch.arange(size, device=anchor.device) for mode, size in enumerate(shape[:2])} | {axis: order}
+        rotations = {  # a layer that mixes the classes grows along both of these modes
+            mode: enlarged(each, orders[mode]) if mode < 2 else each for mode, each in self.basis.rotations.items()
         }
         return Term(anchor.index_select(axis, order), importance.index_select(axis, order), Basis(rotations))
 
