@@ -116,7 +116,7 @@ def _lines(path: Path) -> list[dict[str, str]]:
 def _table(path: Path) -> list[dict[str, str]]:
     written = lines(path)
     for start, delimiter in ((start, delimiter) for start in range(min(20, len(written))) for delimiter in ",;\t|"):
-        rows = csv.reader(text(path).strip().splitlines(), delimiter=delimiter, skipinitialspace=True)
+        rows = csv.reader(text(path).strip().splitlines(keepends=True), delimiter=delimiter, skipinitialspace=True)
         try:
             table = [row for row in rows if "".join(row).strip()][start:]
         except csv.Error as error:

@@ -20,7 +20,7 @@ from .plan import Plan, make_plan
 from .ranks import chosen_device, is_first, joined, on_first, say
 from .record import LEARNER, REPORT, WORK, Record
 from .report import compare, figure, write_report
-from .summary import summary
+from .summary import how_it_was_kept, summary
 
 
 def update(options: Options) -> None:
@@ -72,16 +72,15 @@ def _planned(job: Job, work: Path) -> tuple[str, Plan, list[str]] | None:
 def _finish(fitting: Fitting, cl: densecl.Learner, rate: float, job: str, lines: list[str]) -> None:
     options, source, plan, result = fitting.options, fitting.source, fitting.plan, fitting.folder / "result"
     lines = [*lines, f"Trained at a learning rate of {rate:g}."]
-    if (back := fitting.keep(cl)) is not None:
-        moved = f"the weights went {100 * back:.0f}% of the way back" if back else "no step back was needed"
-        lines.append(f"To keep {100 * options.share:g}% of the old score, {moved}.")
-        lines[-1] += " So little or nothing was learned: try a lower --keep." if back > 0.9 else ""
-        say(lines[-1])
+    back = fitting.keep(cl)
     original = fitting.original()
     comparisons = {"new": compare(original, cl, plan, plan.head, plan.val)}
     if plan.old_val:
         comparisons["old"] = compare(original, cl, plan, plan.old_head, plan.old_val)
     del original
+    if back is not None:
+        lines.append(how_it_was_kept(options.share, back, comparisons["old"].share, grown=plan.added > 0))
+        say(lines[-1])
     say("Measuring what matters to the new task, for the next update.")
     fitting.consolidate(cl)
     shutil.rmtree(result, ignore_errors=True)
@@ -103,6 +102,6 @@ def _finish(fitting: Fitting, cl: densecl.Learner, rate: float, job: str, lines:
     )
     for name, each in scores.items():
         before = "" if each.before is None else f"{figure(each.before, each.measure)} before, "
-        kept = f" ({figure(comparisons[name].share)}% kept)" if name == "old" else ""
+        kept = f" ({figure(comparisons[name].share)}% kept)" if name == "old" and each.before else ""
         say(f"{name.capitalize()} data: {each.measure} {before}{figure(each.after, each.measure)} after{kept}.")
     say(f"Wrote {', '.join(files)} to {options.out}.")

@@ -86,7 +86,7 @@ def targets_of(kind: str) -> str:
 def _heads_of(cl: densecl.Learner, source: Source) -> dict[str, HeadNotes]:
     heads, processor = {}, processor_of(source.files)
     for name, head in sorted(cl.heads.items(), key=lambda each: each[1].origin != "model"):
-        heads[name] = HeadNotes(head.kind, dict(head.labels), head.ignore_index)
+        heads[name] = HeadNotes(head.kind, dict(head.labels), head.ignore_index, added=head.origin != "model")
         if head.origin == "model":
             names = source.class_names()
             if head.channels == 1:  # its one name is that of class 1

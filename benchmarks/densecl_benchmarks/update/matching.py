@@ -1,5 +1,7 @@
 """Working out which of a head's classes each value in the masks stands for."""
 
+import re
+import unicodedata
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
@@ -166,7 +168,8 @@ class Matcher:
 
 def plain(name: str) -> str:
     """A class's name as it is compared: its first synonym, in lower case."""
-    return " ".join(name.partition(",")[0].casefold().replace("_", " ").replace("-", " ").split())
+    first = unicodedata.normalize("NFKC", name).partition(",")[0]
+    return " ".join(re.sub(r"[-_]|\.$", " ", first.casefold()).split())
 
 
 def for_new_head(data: Data, voids: frozenset[int], *, reduced: bool) -> Matched:

@@ -17,6 +17,7 @@ from densecl import DenseCLError
 from densecl.extend import needs_extra
 
 from ..data.class_lists import read_json
+from ..data.listing import visible
 from .options import Options
 from .preprocessing import ALBUMENTATIONS, ENCODER, NESTED, PROCESSOR, Preprocessing
 from .record import LEARNER, WORK, Record, read_record
@@ -129,8 +130,8 @@ def _downloaded(name: str) -> Path:
 
 
 def _configuration(folder: Path) -> dict[str, Any]:
-    paths = [folder / name for name in (CONFIG, PROCESSOR, NESTED, ALBUMENTATIONS)]
-    files = {path.name: read_json(path) for path in paths if path.exists()}
+    paths = {path.name.lower(): path for path in visible(folder)}
+    files = {name: read_json(paths[name]) for name in (CONFIG, PROCESSOR, NESTED, ALBUMENTATIONS) if name in paths}
     if wrong := [name for name, contents in files.items() if not isinstance(contents, dict)]:
         raise DenseCLError(f"{folder / wrong[0]} must hold one JSON object.")
     return files

@@ -77,9 +77,10 @@ def make_plan(job: Job, work: Path) -> Plan:
         labeller = dataclasses.replace(labeller, preprocessing=_best_on(old, labeller))
     matched, head, notes = labeller.new(new), options.new_head or job.head, job.notes
     if options.new_head:
-        notes = HeadNotes(new.kind)
+        notes = HeadNotes(new.kind, added=True)
     void, scale = notes.void if options.void is None else options.void, options.scale or notes.scale
-    notes = HeadNotes(notes.kind, matched.names, void, matched.labelling.first, matched.reduced, scale)
+    notes = replace(notes, names=matched.names, first=matched.labelling.first, reduced=matched.reduced)
+    notes = replace(notes, void=void, scale=scale)
     train, val = (labeller.windows(new, split, matched.labelling) for split in ("train", "val"))
     batch = options.batch or max(2, min(8, BATCH_PIXELS // math.prod(window)))
     steps = min(MOST_STEPS, max(FEWEST_STEPS, round(EPOCHS * train.tile_count() / (batch * place()[1]))))

@@ -121,7 +121,7 @@ def _from_processor(settings: dict[str, Any], found: Preprocessing, origin: str)
 
 
 def _from_albumentations(step: dict[str, Any], found: Preprocessing) -> Preprocessing:
-    match step["__class_fullname__"].rpartition(".")[2]:
+    match step["__class_fullname__"].rpartition(".")[2].strip():
         case "Compose" | "Sequential":
             for each in step["transforms"]:
                 found = _from_albumentations(each, found)
@@ -138,7 +138,7 @@ def _from_albumentations(step: dict[str, Any], found: Preprocessing) -> Preproce
             if how != "standard":
                 raise ValueError(f"normalization is {how}")
             found = replace(found, origin=origin, mean=_values(step["mean"]), std=_values(step["std"]))
-            if (white := step.get("max_pixel_value", 255)) != 255:
+            if (white := float(step.get("max_pixel_value", 255))) != 255:
                 return replace(found, span=(0.0, white), fixed=True)
     return found
 

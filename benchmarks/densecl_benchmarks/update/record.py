@@ -23,6 +23,7 @@ class HeadNotes(msgspec.Struct):
         first: The id of the first channel. It is 1 where each channel says yes or no, and 0 stands for none of them.
         reduced: Whether its masks have 0 for void, and 1 for the first class.
         scale: The value of one metre in its depth maps.
+        added: Whether it is no part of the model itself.
     """
 
     kind: str
@@ -31,6 +32,7 @@ class HeadNotes(msgspec.Struct):
     first: int | None = None
     reduced: bool = False
     scale: float | None = None
+    added: bool = False
 
 
 class Scores(msgspec.Struct):
@@ -67,4 +69,5 @@ def read_record(folder: Path) -> Record | None:
         raise DenseCLError(f"{path} is damaged, or was not written by densecl update: {error}") from error
     if record.format > FORMAT:
         raise DenseCLError(f"{path} was written by a newer densecl. Upgrade it.")
+    record.heads = dict(sorted(record.heads.items(), key=lambda each: each[1].added))
     return record

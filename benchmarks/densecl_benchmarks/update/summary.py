@@ -24,6 +24,20 @@ def summary(job: Job, plan: Plan) -> list[str]:
     ]
 
 
+def how_it_was_kept(share: float, back: float, kept: float | None, *, grown: bool) -> str:
+    """The weights went `back` by that share of the way, and `kept` percent of the old score is left."""
+    moved = f"went {100 * back:.0f}% of the way back" if back else "stay as they were trained"
+    line = f"For --keep {share:g}, the old weights {moved}."
+    if back > 0.9:
+        line += " So little or nothing was learned: try a lower --keep."
+    if grown and kept is not None and kept < 100 * share - 0.05:
+        line += (
+            f" Only {kept:.1f}% is kept all the same: the new classes take pixels that the old masks give to others, "
+            "and going back cannot undo that."
+        )
+    return line
+
+
 def _sizes(plan: Plan) -> str:
     def shown(shape: Shape) -> str:
         return "×".join(map(str, shape))
