@@ -1,4 +1,4 @@
-"""Kills `save`, `record` and `bench` at random moments. A process of its own, so that it can fork safely."""
+"""Kills `save`, `record`, `bench` and `update` at random moments. A process of its own, so that it can fork safely."""
 
 import itertools
 import os
@@ -14,10 +14,12 @@ from safetensors.torch import load_file
 
 import densecl
 import folders
+import updates
 from densecl._teacher import store
 from densecl_benchmarks.bench import Options, bench
 from densecl_benchmarks.bench import run as runs
 from densecl_benchmarks.storage import replacing
+from densecl_benchmarks.update import fitting
 from test_bench import ARCH, SCENARIO
 from tiny import HEADS, Net, assert_same_state, images
 
@@ -110,7 +112,25 @@ def benches(folder, kills):
             return
 
 
+def updated(folder, kills):
+    old, new = (updates.write(folder / name, *updates.scenes(5, count)) for name, count in (("old", 3), ("new", 4)))
+    fitting.SAVE_EVERY, fitting.SAVING_SHARE = 0, 0.3
+
+    def result(out):
+        updates.update("updates:net", new, folder / out, "--old", old, "--new-classes", steps=8)
+        return load_file(folder / out / "learner.safetensors")
+
+    start = time.perf_counter()
+    wanted, seconds = result("whole"), time.perf_counter() - start
+    for out in (f"broken-{attempt}" for attempt in itertools.count()):
+        while kills and kill(lambda out=out: result(out), seconds / 2):
+            kills -= 1
+        assert_same_state(result(out), wanted)
+        if not kills:
+            return
+
+
 if __name__ == "__main__":
     torch.set_num_threads(1)
-    for scenario, count in ((saves, 20), (records, 15), (benches, 15)):
+    for scenario, count in ((saves, 20), (records, 15), (benches, 15), (updated, 10)):
         scenario(Path(sys.argv[1]), count)

@@ -14,6 +14,7 @@ def test_the_wheel_and_the_example_plugin_work_outside_the_checkout(tmp_path):
     subprocess.run([*install, ROOT, ROOT / "plugins" / "example"], check=True)
     packages = {path.parent.name for path in site.glob("*/py.typed")}
     assert packages == {"densecl", "densecl_plugins", "densecl_adapters", "densecl_benchmarks", "densecl_example"}
+    assert (site / "densecl_benchmarks" / "update" / "report.html").exists()
     code = """
 import torch, densecl
 cl = densecl.wrap(torch.nn.Conv2d(3, 2, 1), {"old": ""}, ["sensitivity"])
