@@ -69,6 +69,13 @@ def test_keep_does_not_take_new_classes_for_a_loss(home, tmp_path):
     assert scores["new"]["classes"][3][2] > 70
 
 
+def test_new_classes_that_no_trial_learns_do_not_get_the_lowest_rate(home, tmp_path):
+    images, ids = scenes(classes=4, seed=2)
+    more = write(tmp_path / "more", images, np.where(ids == 3, ids, 0).astype(np.uint8))
+    update_day(home, more, tmp_path / "out", "--new-classes", steps=25, rate=None)
+    assert record(tmp_path / "out")["learning_rate"] == 1e-3
+
+
 def test_an_old_class_that_the_new_masks_call_background(home, tmp_path):
     images, ids = scenes(seed=3)
     new = write(tmp_path / "new", images, np.where(ids == 2, 0, ids).astype(np.uint8))

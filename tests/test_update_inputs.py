@@ -3,6 +3,7 @@
 import argparse
 import json
 import shutil
+from collections import defaultdict
 
 import nibabel
 import numpy as np
@@ -27,7 +28,7 @@ from densecl_benchmarks.update.weights import load_weights
 from densecl_benchmarks.update.windows import Labelling, Windows
 from folders import save
 from tiny import assert_same_state
-from updates import COLOURS, inputs, net, record, satellite, scenes, trained, update, write
+from updates import COLOURS, classifier, inputs, net, record, satellite, scenes, trained, update, write
 
 CPU = torch.device("cpu")
 
@@ -196,6 +197,30 @@ def test_bad_data_is_named(tmp_path, damage, options, message):
         planned(net(), new, **options)
 
 
+def test_class_folders_are_not_matched_by_guess(tmp_path):
+    for name, image in zip(("0/a", "0/b", "2/a", "2/b"), scenes(4)[0], strict=True):
+        save(tmp_path / f"new/{name}.png", image)
+    assert labels(planned(classifier(), tmp_path / "new")).tolist() == [0, 0, 2, 2]
+    (tmp_path / "new/2").rename(tmp_path / "new/dog")
+    with pytest.raises(DenseCLError, match="Name each folder by its class's id"):
+        planned(classifier(), tmp_path / "new")
+
+
+def test_other_classes_in_vocs_layout(tmp_path):
+    images, ids = scenes(3)
+    new = write(tmp_path / "new", images, ids)
+    (new / "images").rename(new / "JPEGImages")
+    (new / "masks").rename(new / "SegmentationClass")
+    (new / "ImageSets/Segmentation").mkdir(parents=True)
+    (new / "ImageSets/Segmentation/val.txt").write_text("2")
+    plan = planned(net(), new)
+    assert ([entry.label for entry in plan.val.entries], plan.heads["main"].names) == (["2.png"], {})
+
+
+class AttributeDict(dict):
+    pass
+
+
 class Opens:
     def __init__(self, path):
         self.path = path
@@ -208,7 +233,9 @@ def test_weights_as_training_scripts_save_them(tmp_path):
     model, path = net(), tmp_path / "last.ckpt"
     state, other = model.state_dict(), net().state_dict()
     lightning = {f"model._orig_mod.{key}": each for key, each in state.items()} | {"loss.weight": torch.ones(3)}
-    settings = argparse.Namespace(rate=np.float64(1), code=Opens(tmp_path / "ran" / "it"))
+    settings = argparse.Namespace(
+        rate=np.float64(1), more=[AttributeDict(a=1), defaultdict(list, b=[2])], code=Opens(tmp_path / "ran" / "it")
+    )
     for saved in (state, {"ema": other, "model": state}, {"state_dict": lightning, "hyper_parameters": settings}):
         torch.save(saved, path)
         load_weights(fresh := net(), path)

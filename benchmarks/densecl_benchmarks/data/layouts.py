@@ -8,8 +8,8 @@ from .listing import Pairs, by_name, listed, named_like, paired, visible
 
 # What each folder or list may be called, in any case. The first that is there counts.
 NAMES = {
-    "images": ("images", "image", "imgs", "img", "imagestr"),
-    "masks": ("masks", "mask", "labels", "label", "annotations", "labelstr"),
+    "images": ("images", "image", "imgs", "img", "img_dir", "imagestr", "jpegimages"),
+    "masks": ("masks", "mask", "labels", "label", "annotations", "ann_dir", "gt", "labelstr", "segmentationclass"),
     "depth": ("depth", "depths"),
     "train": ("train", "training"),
     "val": ("val", "valid", "validation"),
@@ -26,9 +26,11 @@ def inside(folder: Path | None, role: str, ending: str = "") -> Path | None:
 def role_folder(folder: Path, role: str, split: str) -> Path | None:
     """SPLIT/ROLE, ROLE/SPLIT or, for all splits, ROLE."""
     whole = inside(folder, role)
-    if whole and (inside(folder, "train", ".txt") or not inside(whole, "train")):
+    if whole and inside(folder, "train", ".txt"):
         return whole
-    return inside(whole, split) if whole else inside(inside(folder, split), role)
+    if not whole or inside(inside(folder, "train"), role):
+        return inside(inside(folder, split), role)
+    return inside(whole, split) if inside(whole, "train") else whole
 
 
 def plain_pairs(folder: Path, role: str, split: str) -> Pairs:
@@ -46,7 +48,8 @@ def plain_pairs(folder: Path, role: str, split: str) -> Pairs:
         return paired(pictures, partners)
 
     def in_list(name: str) -> Pairs | None:
-        if (path := inside(folder, name, ".txt")) is None:
+        voc = folder / "ImageSets" / "Segmentation"
+        if (path := inside(voc if voc.is_dir() else folder, name, ".txt")) is None:
             return None
         names = listed(path)
         try:

@@ -1,6 +1,7 @@
 """Telling which layout a folder has, and listing it with the readers."""
 
 import dataclasses
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -64,10 +65,10 @@ class Reading:
 
 def list_folder(folder: Path, how: Reading) -> Listing:
     visible(folder)
-    below = [*folder.glob("VOCdevkit/VOC*"), *folder.glob("VOC2*")]
+    below = [each for each in (*folder.glob("VOCdevkit/VOC*"), *folder.glob("VOC2*")) if each.is_dir()]
     folder = below[0] if len(below) == 1 else folder
     for reader, sign in SIGNS.items():
-        if (folder / sign).exists() and (reader != "context" or (folder / "JPEGImages").exists()):
+        if (folder / sign).exists() and _is_the_published_one(folder, reader):
             return _published(folder, reader, how)
     if images := role_folder(folder, "images", "train"):
         roles = ("depth", "masks") if how.wanted == "regression" else ("masks", "depth")
@@ -83,6 +84,13 @@ def list_folder(folder: Path, how: Reading) -> Listing:
     return (
         Listing(folder, "classification", split, names=dict(enumerate(names))) if views else _unlabelled(folder, folder)
     )
+
+
+def _is_the_published_one(folder: Path, reader: str) -> bool:
+    """Labelling tools export any classes in VOC's layout."""
+    if reader == "voc":
+        return re.fullmatch(r"VOC20\d\d", folder.resolve().name) is not None and not find_class_list(folder)
+    return reader != "context" or (folder / "JPEGImages").exists()
 
 
 def _published(folder: Path, reader: str, how: Reading) -> Listing:

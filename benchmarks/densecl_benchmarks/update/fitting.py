@@ -2,7 +2,7 @@
 
 import dataclasses
 import gc
-import math
+import statistics
 import sys
 import time
 from collections.abc import Callable
@@ -24,7 +24,7 @@ from .models import Source
 from .options import Options
 from .plan import Plan
 from .ranks import is_first, on_first, say
-from .scoring import score
+from .scoring import Tally, score
 from .store import evenly, set_aside
 from .windows import Batches, Windows
 
@@ -33,6 +33,7 @@ FIRST_RATE = 3  # its place among them
 TRIAL_SHARE, SHORTEST_TRIAL, LONGEST_TRIAL = 0.2, 5, 100
 TRIAL_IMAGES = 32
 WORTH_IT = 1.01  # what a higher rate must gain, as it forgets more than a short trial shows
+SMOOTHING = 10.0  # points of IoU, so that 4 against 2 does not count as twice as good
 MEASURED = 512  # windows, for the importance of the weights
 LARGE = 10**6  # parameters
 SAVE_EVERY = 10.0  # seconds at least
@@ -178,7 +179,8 @@ class Fitting:
                 f"Trying the rate {rate:g}: "
                 + ", ".join(f"{k} {t.measure} {t.value():.3g}" for k, t in tallies.items())
             )
-            return math.prod(each.merit() ** (2 if name == "old" else 1) for name, each in tallies.items())
+            old = tallies["old"].merit() ** 2 if "old" in tallies else 1.0
+            return _learned(tallies["new"], plan, rate) * old
 
         try:
             _in_parallel(training).run(f"Trying the rate {rate:g}")
@@ -200,6 +202,16 @@ class Fitting:
                 due = time.monotonic() + max(SAVE_EVERY, (time.monotonic() - start) / SAVING_SHARE)
 
         return after_step
+
+
+def _learned(new: Tally, plan: Plan, rate: float) -> float:
+    """On a grown head only the new classes count, since the old ones would drown them."""
+    first = plan.train.labelling.count - plan.added
+    ious = [iou for own, iou in new.by_class().items() if own >= first]
+    if not ious or plan.head != plan.old_head:
+        return new.merit()
+    # New classes often take longer to appear than a trial lasts, and then the lowest rate must not win.
+    return SMOOTHING + statistics.fmean(ious) if max(ious) >= 1 else min(rate, RATES[FIRST_RATE + 1])
 
 
 def _write(path: Path, contents: bytes) -> None:

@@ -98,6 +98,9 @@ class Matcher:
         unwanted = {n for n, name in listed.items() if plain(name) in VOID_NAMES - ours and (ours or n >= known)}
         ids = {value: own for value, own in ids.items() if own not in unwanted}
         names = dict(self.notes.names)
+        if self.data.kind == "classification" and len(names) < known:
+            ids, listed = self._of_folders(ids, known), {}
+            names |= {own: self.data.names[value] for value, own in ids.items()}
         if listed and not binary and self._goes_by_name(listed, set(ids.values()), known):
             ids = self._by_name(ids, listed, names, known)
             remarks.append("Classes are matched with the model's by name.")
@@ -115,6 +118,18 @@ class Matcher:
         return Matched(
             Labelling(self.data.kind, ids, count + self.later, first), names, count - known, reduced, remarks
         )
+
+    def _of_folders(self, ids: dict[int, int], known: int) -> dict[int, int]:
+        """For a classifier without names: the folders' own numbers or, if there is one a class, their order."""
+        folders = self.data.names
+        if all(name.isdecimal() for name in folders.values()):
+            return {value: int(folders[value]) for value in ids}
+        if len(folders) != known:
+            raise DenseCLError(
+                f"{self.data.folder} has {len(folders)} class folders, and the model has {known} classes without "
+                "names. Name each folder by its class's id, or give --new-head NAME."
+            )
+        return ids
 
     def _goes_by_name(self, listed: dict[int, str], present: set[int], known: int) -> bool:
         """Ids count if the model has no names, or if the list just has other words for the same classes."""

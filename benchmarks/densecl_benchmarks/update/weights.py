@@ -1,5 +1,6 @@
 """Loading the weight files that training scripts write, without running any code in them."""
 
+from collections import OrderedDict
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -21,6 +22,13 @@ class _Inert:
 
     def __setstate__(self, state: Any) -> None:
         pass
+
+
+def _stand_in(name: str) -> Any:
+    """torch fills only plain dictionaries with items, so one takes the place of any other kind."""
+    if name.lower().endswith("dict") and not name.startswith("builtins."):
+        return type("Items", (), {"__new__": lambda *args, **kwargs: OrderedDict()})
+    return type("Inert", (_Inert,), {})
 
 
 def is_learner(path: Path) -> bool:
@@ -55,7 +63,7 @@ def _read(path: Path) -> Any:
         with path.open("rb") as file:
             is_archive = file.read(2) == b"PK"
         foreign = torch.serialization.get_unsafe_globals_in_checkpoint(path) if is_archive else []
-        with torch.serialization.safe_globals([(type("Inert", (_Inert,), {}), name) for name in foreign]):
+        with torch.serialization.safe_globals([(_stand_in(name), name) for name in foreign]):
             return torch.load(path, "cpu", weights_only=True)
     except OSError as error:
         raise DenseCLError(f"Could not read {path}: {error.strerror or error}.") from error
