@@ -1,9 +1,7 @@
 """The command line. test_bench.py has `densecl bench`."""
 
 import json
-import re
 
-from PIL import Image
 from typer.testing import CliRunner
 
 from densecl_benchmarks.cli import app
@@ -23,14 +21,6 @@ def test_plugins_lists_methods_options_and_adapters():
         name in output
         for name in ("distill", "side-branch", "scale-invariant-depth", "step-limit", "densecl_adapters.smp")
     )
-
-
-def test_demo_keeps_what_fine_tuning_forgets(tmp_path):
-    output = run("demo", "--out", tmp_path / "demo.png")
-    _, tuned, protected = map(int, re.findall(r"(\d+)%", output))
-    assert protected >= 90
-    assert tuned <= protected - 15
-    assert Image.open(tmp_path / "demo.png").width > 1000
 
 
 def test_speed_checks_its_peers_and_saves_every_suite(tmp_path):

@@ -1,13 +1,12 @@
-"""`densecl demo`: daytime segmentation, then night-time depth, by fine-tuning and with densecl."""
+"""`densecl demo`: a model of day scenes learns dusk, and a depth head, by fine-tuning and with densecl's defaults."""
 
 import copy
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
-from matplotlib.colors import ListedColormap
-from matplotlib.figure import Figure
 from rich.console import Console
 from rich.table import Table
 from torch import Tensor, nn
@@ -15,15 +14,13 @@ from torch import Tensor, nn
 import densecl
 
 from . import scenes
-from .data import Samples
-from .evaluation import predict, score
-from .scenario import Recipe
-from .training import Training, make_optimizer
+from .demo_picture import Row, draw
+from .progress import shown
 
-HEADS = {"classes": "head"}
-RECIPE = Recipe(size=(scenes.HEIGHT, scenes.WIDTH))
-EXAMPLES = 4
-PALETTE = ListedColormap(["#9ecae1", "#74a965", "#d6452f", "#f2b134", "#7b4fa3"])
+BATCH, RATE = 4, 1e-2
+BRANCH_RATE = 1.5e-3  # densecl lengthens a new head's steps, and fine-tuning does better at RATE
+TRAINING, HELD_OUT = 400, 100  # scenes
+Batches = list[tuple[Tensor, Tensor]]
 
 
 class SmallUNet(nn.Module):
@@ -47,53 +44,138 @@ def _block(inputs: int, outputs: int, stride: int) -> nn.Module:
     return nn.Sequential(nn.Conv2d(inputs, outputs, 3, stride, 1, bias=False), nn.BatchNorm2d(outputs), nn.ReLU())
 
 
-def run(picture: Path, steps: int, seed: int) -> None:
-    day, day_val = scenes.generate(400, scenes.DAY, seed).masks, scenes.generate(100, scenes.DAY, seed + 1).masks
-    night = scenes.generate(400, scenes.NIGHT, seed + 2).depth
-    night_val = scenes.generate(100, scenes.NIGHT, seed + 3).depth
-    torch.manual_seed(seed)
-    model = SmallUNet(len(scenes.CLASSES))
-    first = densecl.wrap(model, HEADS, trained=False)
-    Training(first, {"classes": day}, make_optimizer(first, "adamw", 5e-3), steps, RECIPE, seed).run("Day")
-    learners = {
-        "before": first,
-        "fine-tuning": densecl.wrap(copy.deepcopy(model), HEADS, regularizers=(), norm="live"),
-        "densecl": densecl.wrap(copy.deepcopy(model), HEADS),
-    }
-    for name, cl in list(learners.items())[1:]:
-        torch.manual_seed(seed)
-        cl.consolidate(batch.tensors() for batch in day.batches(RECIPE.batch))
-        cl.add_head("depth", 1, kind="regression")
-        Training(cl, {"depth": night}, make_optimizer(cl, "adamw", 5e-3), steps, RECIPE, seed).run(f"Night, {name}")
-    Console().print(_table(learners, day_val, night_val))
+class Lesson(NamedTuple):
+    """An old and a new task, each with its scores before, after fine-tuning and with densecl."""
+
+    old: Row
+    new: Row
+
+    def kept(self, method: str) -> float:
+        """The share of the old score."""
+        return self.old.scores[method] / self.old.scores["before"]
+
+    def learned(self, method: str) -> float:
+        """The new score as a share of fine-tuning's. For an error, it is fine-tuning's as a share of this one."""
+        share = self.new.scores[method] / self.new.scores["fine-tuned"]
+        return 1 / share if self.new.is_depth else share
+
+
+def run(picture: Path, steps: int, seed: int) -> dict[str, Lesson]:
+    lessons = teach(steps, seed)
+    for title, lesson in lessons.items():
+        Console().print(_table(title, lesson))
+    print("kept: of the day score before. learned: of what fine-tuning reaches.")
     try:
-        _figure(learners, day_val, night_val).savefig(picture, dpi=110)
+        draw({title: list(lesson) for title, lesson in lessons.items()}).savefig(picture, dpi=110)
     except (OSError, ValueError) as error:
         raise densecl.DenseCLError(f"Could not write {picture}: {error}") from error
     print(f"Wrote {picture}")
+    return lessons
 
 
-def _table(learners: dict[str, densecl.Learner], day: Samples, night: Samples) -> Table:
-    table = Table("", "old task: mIoU ↑", "kept", "new task: depth error ↓", title="Day segmentation, then night depth")
-    ious = {name: score(cl, "classes", day).value for name, cl in learners.items()}
-    for name, cl in learners.items():
-        error = f"{score(cl, 'depth', night).value:.3f}" if "depth" in cl.heads else ""
-        table.add_row(name, f"{ious[name]:.1f}", f"{ious[name] / ious['before']:.0%}", error)
+def teach(steps: int, seed: int) -> dict[str, Lesson]:
+    """Both methods get the same batches, optimizer and schedule, each at a rate that suits it."""
+    day, day_test, dusk, dusk_test = (
+        scenes.generate(count, light, 4 * seed + number)
+        for number, (count, light) in enumerate(
+            [(TRAINING, scenes.DAY), (HELD_OUT, scenes.DAY), (TRAINING, scenes.DUSK), (HELD_OUT, scenes.DUSK)]
+        )
+    )
+    torch.manual_seed(seed)
+    model = SmallUNet(len(scenes.CLASSES)).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    fine_tune(model, drawn(day.images, day.masks, steps), "Day")
+    day_loader = in_order(day.images, day.masks)
+
+    dusk_loader, tuned = drawn(dusk.images, dusk.masks, steps), copy.deepcopy(model)
+    fine_tune(tuned, dusk_loader, "Dusk, fine-tuned")
+    domain = {"before": _unprotected(model), "fine-tuned": _unprotected(tuned)}
+    domain["densecl"] = learn_domain(copy.deepcopy(model), day_loader, dusk_loader)
+
+    depth_loader = drawn(day.images, day.depth, steps)
+    head = {
+        "before": domain["before"],
+        "fine-tuned": _unprotected(model),
+        "densecl": densecl.wrap(copy.deepcopy(model)),
+    }
+    for method, rate in {"fine-tuned": RATE, "densecl": BRANCH_RATE}.items():
+        learn_depth(head[method], day_loader, depth_loader, f"Depth, {method}", rate)
+    return {
+        "A new domain": Lesson(_row("day", domain, day_test), _row("dusk", domain, dusk_test)),
+        "A new head": Lesson(_row("day", head, day_test), _row("depth", head, day_test)),
+    }
+
+
+def fine_tune(model: nn.Module, loader: Batches, label: str) -> None:
+    _train(model, loader, lambda images, masks: F.cross_entropy(model(images), masks), label)
+
+
+def learn_domain(model: nn.Module, day_loader: Batches, dusk_loader: Batches) -> densecl.Learner:
+    """The README's first example."""
+    cl = densecl.wrap(model)
+    cl.consolidate(day_loader)
+    _train(
+        model, dusk_loader, lambda images, masks: F.cross_entropy(model(images), masks) + cl.penalty(), "Dusk, densecl"
+    )
+    return cl
+
+
+def learn_depth(cl: densecl.Learner, day_loader: Batches, depth_loader: Batches, label: str, rate: float) -> None:
+    cl.consolidate(day_loader)
+    cl.add_head("depth", 1, kind="regression")
+    _train(cl, depth_loader, lambda images, depth: F.l1_loss(cl(images)["depth"], depth) + cl.penalty(), label, rate)
+
+
+def optimizer_and_scheduler(
+    module: nn.Module, steps: int, rate: float = RATE
+) -> tuple[torch.optim.AdamW, torch.optim.lr_scheduler.LinearLR]:
+    optimizer = torch.optim.AdamW(module.parameters(), rate, fused=True)
+    return optimizer, torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0, steps)
+
+
+def _train(
+    module: nn.Module, loader: Batches, objective: Callable[[Tensor, Tensor], Tensor], label: str, rate: float = RATE
+) -> None:
+    optimizer, scheduler = optimizer_and_scheduler(module, len(loader), rate)
+    for images, targets in shown(loader, label):
+        loss = objective(images, targets)
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+        scheduler.step()
+
+
+def drawn(images: Tensor, targets: Tensor, steps: int) -> Batches:
+    """A random batch for each step."""
+    return [(images[rows], targets[rows]) for rows in torch.randint(len(images), (steps, BATCH))]
+
+
+def in_order(images: Tensor, targets: Tensor) -> Batches:
+    return list(zip(images.split(16), targets.split(16), strict=True))
+
+
+def _unprotected(model: nn.Module) -> densecl.Learner:
+    return densecl.wrap(copy.deepcopy(model), regularizers=(), norm="live")
+
+
+@torch.no_grad()
+def _row(task: str, learners: dict[str, densecl.Learner], test: scenes.Scenes) -> Row:
+    head, targets, metric = ("depth", test.depth, "relative error") if task == "depth" else ("main", test.masks, "mIoU")
+    able = {method: cl for method, cl in learners.items() if head in cl.heads}
+    loaders = {head: in_order(test.images, targets)}
+    scores = {method: densecl.evaluate(cl, loaders)[head][metric] for method, cl in able.items()}
+    image = test.images[max(range(len(targets)), key=lambda row: _variety(test.masks[row]))]
+    return Row(task, image, {method: cl.eval()(image[None])[head][0] for method, cl in able.items()}, scores)
+
+
+def _variety(mask: Tensor) -> int:
+    """The pixels of the rarest class. The picture shows the scene that has most."""
+    return int(mask.flatten().bincount(minlength=len(scenes.CLASSES)).min())
+
+
+def _table(title: str, lesson: Lesson) -> Table:
+    old, new = lesson
+    table = Table("", old.heading, "kept", new.heading, "learned", title=title)
+    for method in old.scores:
+        learned = [new.text(method), f"{lesson.learned(method):.0%}"] if method in new.scores else ["", ""]
+        table.add_row(method, old.text(method), f"{lesson.kept(method):.0%}", *learned)
     return table
-
-
-def _figure(learners: dict[str, densecl.Learner], day: Samples, night: Samples) -> Figure:
-    as_mask = {"cmap": PALETTE, "vmin": 0, "vmax": PALETTE.N - 1, "interpolation": "nearest"}
-    as_depth = {"cmap": "magma_r", "vmin": 1, "vmax": scenes.FAR}
-    columns: list[tuple[str, Any, dict]] = []
-    for title, head, samples, style in [("old task", "classes", day, as_mask), ("new task", "depth", night, as_depth)]:
-        few = samples[:EXAMPLES]
-        columns += [(title, few.images[few.rows], {}), ("truth", few.labels(), style)]
-        columns += [(name, predict(cl, head, few)[0], style) for name, cl in learners.items() if head in cl.heads]
-    figure = Figure(figsize=(1.5 * len(columns), 1.2 * EXAMPLES + 0.2), layout="constrained")
-    for axes, (title, values, style) in zip(figure.subplots(EXAMPLES, len(columns)).T, columns, strict=True):
-        axes[0].set_title(title)
-        for cell, shown in zip(axes, values, strict=True):
-            cell.imshow(shown, **style)
-            cell.set_axis_off()
-    return figure
