@@ -23,7 +23,13 @@ def snippets(page):
     return re.findall(r"```python\n(.*?)```", page.read_text(encoding="utf-8"), re.S)
 
 
-@pytest.mark.parametrize("page", list(filter(snippets, PAGES)), ids=lambda page: page.name)
+# test_first_steps.py runs these.
+FIRST_STEPS = {"README.md", "tutorial.md", "recipes.md"}
+
+
+@pytest.mark.parametrize(
+    "page", [each for each in PAGES if snippets(each) and each.name not in FIRST_STEPS], ids=lambda page: page.name
+)
 def test_snippets(page, tmp_path, monkeypatch, request):
     monkeypatch.chdir(tmp_path)
     request.addfinalizer(registry.cache_clear)

@@ -91,14 +91,14 @@ def teach(steps: int, seed: int) -> dict[str, Lesson]:
     domain = {"before": _unprotected(model), "fine-tuned": _unprotected(tuned)}
     domain["densecl"] = learn_domain(copy.deepcopy(model), day_loader, dusk_loader)
 
-    depth_loader = drawn(day.images, day.depth, steps)
     head = {
         "before": domain["before"],
         "fine-tuned": _unprotected(model),
         "densecl": densecl.wrap(copy.deepcopy(model)),
     }
     for method, rate in {"fine-tuned": RATE, "densecl": BRANCH_RATE}.items():
-        learn_depth(head[method], day_loader, depth_loader, f"Depth, {method}", rate)
+        torch.manual_seed(seed)
+        learn_depth(head[method], day_loader, drawn(day.images, day.depth, steps), f"Depth, {method}", rate)
     return {
         "A new domain": Lesson(_row("day", domain, day_test), _row("dusk", domain, dusk_test)),
         "A new head": Lesson(_row("day", head, day_test), _row("depth", head, day_test)),

@@ -35,7 +35,8 @@ class Row(NamedTuple):
 
 def draw(panels: dict[str, list[Row]]) -> Figure:
     figure = Figure(figsize=(6.2 * len(panels), 3.4), layout="constrained")
-    for panel, (title, rows) in zip(figure.subfigures(1, len(panels), wspace=0.05), panels.items(), strict=True):
+    [columns] = figure.subfigures(1, len(panels), squeeze=False, wspace=0.05)
+    for panel, (title, rows) in zip(columns, panels.items(), strict=True):
         panel.suptitle(title, fontweight="bold")
         grid = panel.subplots(len(rows), 1 + len(METHODS), subplot_kw={"xticks": [], "yticks": [], "frame_on": False})
         for cell, heading in zip(grid[0], ("input", *METHODS), strict=True):
