@@ -42,7 +42,7 @@ def draw(panels: dict[str, list[Row]]) -> Figure:
         for cell, heading in zip(grid[0], ("input", *METHODS), strict=True):
             cell.set_title(heading)
         for (first, *cells), row, age in zip(grid, rows, ("old", "new"), strict=True):
-            first.imshow((row.image.permute(1, 2, 0) + 1) / 2, interpolation="nearest")
+            first.imshow((row.image.permute(1, 2, 0).numpy() + 1) / 2, interpolation="nearest")
             first.set_xlabel(f"{age}: {row.task}")
             for cell, method in zip(cells, METHODS, strict=True):
                 _show(cell, row, method)
@@ -53,10 +53,12 @@ def _show(cell: Axes, row: Row, method: str) -> None:
     if method not in row.predictions:
         cell.text(0.5, 0.5, "no such head", ha="center", va="center", color="grey")
     elif row.is_depth:
-        cell.imshow(row.predictions[method][0], cmap="magma_r", vmin=1, vmax=scenes.FAR, interpolation="nearest")
+        cell.imshow(
+            row.predictions[method][0].numpy(), cmap="magma_r", vmin=1, vmax=scenes.FAR, interpolation="nearest"
+        )
         cell.set_xlabel(f"error {row.text(method)}")
     else:
         cell.imshow(
-            row.predictions[method].argmax(0), cmap=PALETTE, vmin=0, vmax=PALETTE.N - 1, interpolation="nearest"
+            row.predictions[method].argmax(0).numpy(), cmap=PALETTE, vmin=0, vmax=PALETTE.N - 1, interpolation="nearest"
         )
         cell.set_xlabel(f"mIoU {row.text(method)}")
