@@ -8,6 +8,7 @@ import re
 from pathlib import Path
 
 import msgspec
+import numpy as np
 import pytest
 import safetensors.torch
 import segmentation_models_pytorch as smp
@@ -290,3 +291,14 @@ def test_a_matrix_convolution_is_a_convolution():
     wanted = layer(features)
     layer.__class__ = networks.MatrixConvolution
     torch.testing.assert_close(layer(features), wanted)
+
+
+def test_thirteen_bands(tmp_path):
+    folders.learnable(tmp_path)
+    for number, path in enumerate(sorted(tmp_path.glob("*/images/*.png"))):
+        np.save(path.with_suffix(".npy"), np.random.default_rng(number).integers(4096, size=(32, 32, 13)))
+        path.unlink()
+    (tmp_path / "mine.toml").write_text(SCENARIO)
+    results = bench(str(tmp_path / "mine.toml"), options(tmp_path, tmp_path / "out", methods=["finetune"]))
+    state = safetensors.torch.load_file(tmp_path / "out" / results.runs[-1].checkpoint)
+    assert state["model.encoder.model.conv1.0.weight"].shape[1] == 13

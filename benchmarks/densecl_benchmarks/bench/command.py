@@ -151,7 +151,8 @@ def _held_out(scenario: Scenario, recipe: Recipe, options: Options) -> dict[str,
 
 def _tasks(scenario: Scenario, recipe: Recipe, options: Options) -> dict[str, TaskData]:
     read = functools.partial(load, root=options.data, recipe=recipe, cache=options.out / "cache", memo={})
-    tasks = {each.name: read(each, holdout=options.holdout) for each in scenario.sequence()}
+    bands = read(scenario.sequence()[0], holdout=options.holdout, bands=None).bands
+    tasks = {each.name: read(each, holdout=options.holdout, bands=bands) for each in scenario.sequence()}
     for name, data in tasks.items():
         if data.task.copy and tasks[data.task.copy].classes != data.classes:
             raise DenseCLError(f"Task {name!r} copies the head of {data.task.copy!r}, so it needs the same classes.")

@@ -60,7 +60,7 @@ def side_by_side(data: TaskData, predictions: Mapping[str, np.ndarray]) -> Figur
         for axes, value, wanted in zip(grid[:, column], values, truth, strict=True):
             axes.set_axis_off()
             if column == 0:
-                axes.imshow(value)
+                axes.imshow(value[..., :3] if value.shape[-1] > 2 else value[..., 0])
             elif data.task.kind == "classification":
                 axes.text(0.5, 0.5, data.classes[value], ha="center", color="k" if value == wanted else "r", **TEXT)
             elif data.task.kind == "regression":

@@ -61,7 +61,7 @@ class Architecture:
         try:
             model, path = self._create(data, recipe, pretrained=self.pretrained and weights is None)
             with torch.no_grad():
-                model.eval()(torch.zeros(1, 3, *recipe.size))
+                model.eval()(torch.zeros(1, data.bands, *recipe.size))
             if weights:
                 safetensors.torch.load_model(model, weights)
         except Exception as error:  # a download, a size that the decoder cannot take, weights that do not fit
@@ -74,11 +74,12 @@ class Architecture:
             if self.decoder in OWN.keys() - {"fcn8s"}:
                 raise ValueError("it is for dense tasks")
             name = "vgg16.tv_in1k" if self.decoder == "fcn8s" else self.encoder.removeprefix("tu-")
-            model = timm.create_model(name, pretrained=pretrained, num_classes=data.channels)
+            model = timm.create_model(name, pretrained=pretrained, num_classes=data.channels, in_chans=data.bands)
             return model, model.get_classifier()
         if self.decoder not in OWN:
             weights = (self.encoder.startswith("tu-") or "imagenet") if pretrained else None
-            return smp.create_model(self.decoder, self.encoder, weights, classes=data.channels), "segmentation_head"
+            model = smp.create_model(self.decoder, self.encoder, weights, data.bands, data.channels)
+            return model, "segmentation_head"
         model = OWN[self.decoder](data.channels, pretrained)
         if isinstance(model, FCN8s) and max(recipe.size) < 224:
             model.fc6[0].__class__ = model.fc7[0].__class__ = MatrixConvolution
