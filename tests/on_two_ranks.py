@@ -158,6 +158,7 @@ def the_penalty_may_come_before_the_forward_pass():
             with module.no_sync() if type(stack) is DDP and not number else contextlib.nullcontext():
                 early = cl.penalty() if first else 0
                 scores = module(x.chunk(2)[stack.rank])
+                scores = scores["old"] if isinstance(scores, dict) else scores
                 loss = densecl.supervised_loss(cl.heads["old"], scores, y.chunk(2)[stack.rank])
                 (loss + (early if first else cl.penalty())).backward()
         return {name: getattr(each.grad, "full_tensor", each.grad.clone)() for name, each in cl.named_parameters()}
@@ -184,6 +185,7 @@ def main(folder):
     assert not failures, "\n".join(failures)
     sharded_state_saves_and_loads(folder)
     refusals_and_evaluation()
+    the_penalty_may_come_before_the_forward_pass()
     live_statistics_and_ddp_before_wrap()
     a_real_network_with_a_side_branch()
     dist.destroy_process_group()

@@ -51,6 +51,17 @@ def test_a_checkpoint_alone_is_protected_also_after_later_tasks_with_data():
         assert cl.penalty() > 0 and cl.terms["restyle"] > 0
 
 
+def test_layers_that_are_put_into_the_model_later_are_held_by_the_teacher():
+    cl = densecl.wrap(Net())
+    cl.consolidate([images()])
+    cl.model.body.append(adapter := nn.Conv2d(4, 4, 1))
+    cl(images())
+    cl.penalty().backward()
+    assert adapter.weight.grad.any() and "has new weights" in repr(cl)
+    cl.consolidate([images()])
+    assert cl.regularizers["distill"].strength == 0
+
+
 class Volume(nn.Module):
     def __init__(self):
         super().__init__()
@@ -181,6 +192,18 @@ def test_keep_goes_back_only_as_far_as_it_must(regularizers):
     with pytest.raises(DenseCLError, match="share"):
         cl.keep(99, {"main": [(x, masks(16))]})
     assert_same_state(cl.state_dict(), kept)
+
+
+def test_keep_goes_by_the_classes_that_the_labels_show():
+    model, x = Net(4).eval(), images(16)
+    labels = model(x).argmax(1)
+    labels[labels == labels[0, 0, 0]] = 255
+    cl = densecl.wrap(model)
+    cl.consolidate([x])
+    disturb(cl, 0.3)
+    by_class = densecl.evaluate(cl, {"main": [(x, labels)]})["main"]["IoU"]
+    shown = [by_class[each] for each in labels.unique()[:-1]]
+    assert 0 in by_class and cl.keep(0, {"main": [(x, labels)]})[0]["main"] == pytest.approx(sum(shown) / len(shown))
 
 
 @pytest.mark.cuda

@@ -38,7 +38,7 @@ def learner(device, regularizers=..., create=Net, dtype=torch.float32):
 @pytest.mark.parametrize("optimizer", OPTIMIZERS)
 @pytest.mark.parametrize(
     ("regularizers", "change"),
-    [(..., each) for each in CHANGES] + [(each, "classes") for each in ("ewc", "mib", "plop")],
+    [(..., each) for each in CHANGES] + [(each, "classes") for each in ("ewc", "mib", "plop", "replay")],
 )
 def test_a_step_never_waits_for_the_device(regularizers, change, optimizer, device, monkeypatch):
     monkeypatch.setattr(restyle, "STEPS", 2)

@@ -28,6 +28,7 @@ class ParallelPass:
     def __init__(self, ddp: Any = None, outside: Collection[nn.Parameter] = (), *, alone: bool = False) -> None:
         self.group = ddp and ddp.process_group
         self._ends: list[Tensor] = []
+        self._spent = _Flag()
         syncs = ddp is None or ddp.require_backward_grad_sync
         self._average = _Average(list(outside), self.group) if outside and syncs else None
         searches = ddp and syncs and alone and ddp.find_unused_parameters and not ddp.static_graph
@@ -38,8 +39,14 @@ class ParallelPass:
         for tensor in tree_leaves(outputs):
             if isinstance(tensor, Tensor) and tensor.requires_grad:
                 self._ends.append(tensor)
+                tensor.register_hook(self._spent)
                 if self._average:
                     tensor.register_hook(self._average)
+
+    @property
+    def is_spent(self) -> bool:
+        """Whether a backward pass has been through it."""
+        return self._spent.raised
 
     def tied(self, value: Tensor) -> Tensor:
         """`value`, whose backward pass also visits every end of this pass, with no gradient and so at no cost."""
@@ -93,6 +100,15 @@ class _Tie(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
         return gradient, *[None] * ctx.count
+
+
+class _Flag:
+    """A tensor hook that holds no tensor, so that it makes no reference cycle."""
+
+    raised = False
+
+    def __call__(self, gradient: Tensor | None) -> None:
+        self.raised |= writes_grad()
 
 
 class _Average:

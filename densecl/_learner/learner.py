@@ -651,7 +651,7 @@ class Learner(nn.Module):
 
     def _changed(self, head: str | None, replacements: Replacements) -> None:
         self._current = head
-        self.regularizers.choose_strengths(self._heads.values())
+        self.regularizers.choose_strengths(self._heads.values(), self._teacher)
         self._optimizers.update(replacements)
         self._guards.restart()
         self._fix_statistics()
@@ -667,6 +667,7 @@ class Learner(nn.Module):
         if renamed:
             self.regularizers.rewrite_state(lambda name, values: (renamed.get(name, name), values))
         network.watch_layers(self.regularizers.layers(network))
+        self.regularizers.choose_strengths(self._heads.values(), self._teacher)
         self._past = self._past and self._past.following(network, self._teacher, renamed)
         if teacher := self._teacher:
             teacher.channels = {name: size or network.heads[name].channels for name, size in teacher.channels.items()}
@@ -681,7 +682,7 @@ class Learner(nn.Module):
     def _protect(self, teacher: Teacher | None) -> None:
         network = self._network
         self._teacher = teacher
-        self.regularizers.choose_strengths(self._heads.values())
+        self.regularizers.choose_strengths(self._heads.values(), self._teacher)
         self._guards.trained &= not self._gave_up_a_head()  # its task is no longer one to keep
         network.hooks.keeps_inputs = teacher is not None or any(each.task_free for each in self.regularizers.values())
         network.hooks.table.outer, network.listener = weakref.ref(self), weakref.WeakMethod(self._follow_model)

@@ -18,6 +18,7 @@ from densecl._learner.options import SavedRegularizer, Selection, create_regular
 from densecl._plugins.dispatch import Dispatcher, blaming
 from densecl._plugins.hookspecs import Choice, RegularizerHooks
 from densecl._plugins.registry import installed, registry
+from densecl._teacher.teacher import Teacher
 from densecl.extend.regularizer import Arguments, Regularizer
 
 STEP_HOOKS = "before_step", "transform_update", "after_step"
@@ -116,10 +117,13 @@ class Regularizers(Mapping[str, Regularizer]):
         """Whether these are the ones that densecl chooses."""
         return self._named is None and self.keys() == _default_choice([], list(self)).strengths.keys()
 
-    def choose_strengths(self, heads: Iterable[HeadInfo]) -> None:
+    def choose_strengths(self, heads: Iterable[HeadInfo], teacher: Teacher | None) -> None:
         """Set the strengths that the user has left to densecl."""
         chosen = [each for each in self.values() if each._arguments.chosen]
-        strengths, self.reason = _default_choice(list(heads), list(self)) if chosen else ({}, None)
+        extended = bool(
+            chosen and teacher and self._network and _own_count(self._network) > _own_count(teacher.network)
+        )
+        strengths, self.reason = _default_choice(list(heads), list(self), extended=extended) if chosen else ({}, None)
         for regularizer in chosen:
             regularizer._strength = strengths.get(regularizer.name, regularizer.strength)
 
@@ -202,11 +206,17 @@ def with_a_teacher() -> str:
     return ", ".join(repr(name) for name, each in installed("regularizer").items() if each.needs_teacher)
 
 
-def _default_choice(heads: list[HeadInfo], names: list[str]) -> Choice:
-    choice: Choice | None = registry().call("densecl_default_regularizers", heads=heads, names=names)
+def _default_choice(heads: list[HeadInfo], names: list[str], *, extended: bool = False) -> Choice:
+    choice: Choice | None = registry().call("densecl_default_regularizers", heads=heads, names=names, extended=extended)
     if choice is None:
         raise DenseCLError("No installed plugin provides default regularizers. Install densecl with pip, or name some.")
     return choice
+
+
+def _own_count(network: Network) -> int:
+    """Of the model's parameters, without those of known adapters."""
+    adapters = {name for _, names in network.weight_changes().values() for name in names}
+    return sum(name.startswith("model.") for name in network.parameters.keys() - adapters)
 
 
 def _backup(value: Any) -> Any:

@@ -40,10 +40,11 @@ class ProviderHooks:
         """The capacity classes that this plugin provides."""
 
     @hookspec(firstresult=True)
-    def densecl_default_regularizers(self, heads: list[HeadInfo], names: list[str]) -> Choice | None:
+    def densecl_default_regularizers(self, heads: list[HeadInfo], names: list[str], extended: bool) -> Choice | None:
         """What to use if `wrap` is given no regularizers. It is asked again for the strengths when the heads change.
 
-        `names` are those in use: none at `wrap`, and after `load` the checkpoint's.
+        `names` are those in use: none at `wrap`, and after `load` the checkpoint's. `extended` says that the model has
+        gained parameters since the last `consolidate`, other than those of an adapter that a plugin describes.
         """
 
     @hookspec(firstresult=True)

@@ -8,7 +8,7 @@ HOLDING, YIELDING = {"ekfac": 200.0, "ewc": 2000.0}, {"ekfac": 5.0, "ewc": 100.0
 
 
 @densecl.hookimpl(trylast=True)
-def densecl_default_regularizers(heads: list[densecl.HeadInfo], names: list[str]) -> Choice:
+def densecl_default_regularizers(heads: list[densecl.HeadInfo], names: list[str], extended: bool) -> Choice:
     """A checkpoint that was made with `ewc` goes on with it, as its old tasks' data may be gone."""
     old, diagonal = [head for head in heads if head.consolidated], "ewc" in names
     strengths, reason = HOLDING | {"distill": 1.0, "restyle": 0.0}, "the usual strengths"
@@ -23,6 +23,8 @@ def densecl_default_regularizers(heads: list[densecl.HeadInfo], names: list[str]
             strengths |= {"distill": 0.0, "restyle": 1.0}
     elif len(old) == 1 and old[0].background_shifted:
         strengths, reason = strengths | YIELDING, "the shared layers must make room for new classes"
+    elif extended:
+        reason = "the model has new weights, which only the teacher holds"
     elif same_classes and not diagonal:
         strengths["distill"], reason = 0.0, "in a new domain the old model is often wrong, so it does not teach"
     kept = [name for name in ("distill", "ewc", "restyle") if name != "restyle" or name in names] if diagonal else USUAL

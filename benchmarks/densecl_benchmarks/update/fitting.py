@@ -77,7 +77,7 @@ class Fitting:
         if how.first is not None and plan.head == plan.old_head:
             how = dataclasses.replace(how, hidden=tuple(range(how.count - plan.added, how.count)))
         windows = dataclasses.replace(plan.old_val, labelling=how)
-        tried = cl.keep(share, {head.name: Batches(windows, plan.batch, _absent_classes(windows))})
+        tried = cl.keep(share, {head.name: Batches(windows, plan.batch)})
         merits = {
             back: densecl.metrics.ratio(each[head.name], tried[1.0][head.name], error=head.rules.continuous)
             for back, each in tried.items()
@@ -238,20 +238,3 @@ def _allowing_for_background(head: densecl.HeadInfo, windows: Windows) -> Criter
         return densecl.supervised_loss(head, merged, target)
 
     return criterion
-
-
-def _absent_classes(windows: Windows) -> list[tuple[Tensor, Tensor]]:
-    """A batch with one pixel of each class that the old images lack, such as a new one.
-
-    Such a class is in the mIoU only while it is predicted somewhere, so the score would jump along `keep`'s line.
-    """
-    how = windows.labelling
-    shown = {how.ids.get(value) for entry in windows.entries for value in entry.values}
-    absent = [own for own in range(how.count) if own not in shown and own != how.ignored]
-    if how.kind != "segmentation" or how.first is not None or not absent:
-        return []
-    images, targets = next(iter(windows.batches(1)))
-    pixels = (targets != how.ignored).flatten().argsort(descending=True, stable=True)[: len(absent)]
-    marked = torch.full_like(targets, how.ignored)
-    marked.view(-1)[pixels] = torch.tensor(absent)[: len(pixels)]
-    return [(images, marked)]

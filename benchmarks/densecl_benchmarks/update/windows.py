@@ -152,12 +152,10 @@ class Batches:
 
     windows: Windows
     size: int
-    extra: Sequence[tuple[Tensor, Tensor]] = ()
 
     def __len__(self) -> int:
-        return math.ceil(self.windows.tile_count() / self.size) + len(self.extra)
+        return math.ceil(self.windows.tile_count() / self.size)
 
     def __iter__(self) -> Iterator[tuple[Tensor, Tensor]]:
         cuts = ((image, labels) for each in self.windows.entries for *_, image, labels in self.windows.tiles(each))
         yield from map(self.windows.stacked, itertools.batched(cuts, self.size, strict=False))
-        yield from self.extra

@@ -76,9 +76,9 @@ class HeadKind(Extension, abc.ABC):
     def scores(self, sums: Tensor) -> dict[str, Any]:
         """The metrics that `evaluate` reports, from the total of `sums`."""
 
-    def main_score(self, scores: dict[str, Any]) -> float:
-        """The one of `scores` that `cl.keep` goes by. For a continuous kind it is an error, and less is better."""
-        return float(next(iter(scores.values())))
+    def main_score(self, sums: Tensor) -> float:
+        """The score that `cl.keep` goes by. For a continuous kind it is an error, and less is better."""
+        return float(next(iter(self.scores(sums).values())))
 
     def unit(self, spread: float) -> float:
         """The size of one unit of the prediction, given its standard deviation over the data."""

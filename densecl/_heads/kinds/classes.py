@@ -1,5 +1,7 @@
 """The kinds of head that predict classes."""
 
+import itertools
+import statistics
 import warnings
 from typing import TYPE_CHECKING, Any
 
@@ -27,6 +29,11 @@ class _Classes(HeadKind):
             by_class = measure(sums) if self.exclusive else torch.stack([measure(each)[1] for each in sums])
             found = {f"m{name}": float(by_class.nanmean())} | found | {name: by_class.tolist()}
         return found
+
+    def main_score(self, sums: Tensor) -> float:
+        """The mIoU of the classes that the labels show. Any other would count only while it is predicted somewhere."""
+        scores, shown = self.scores(sums), (sums if self.exclusive else sums[:, 1]).sum(1).tolist()
+        return statistics.fmean(list(itertools.compress(scores["IoU"], shown)) or [scores["mIoU"]])
 
     def is_wrong(self, head: HeadInfo, target: Tensor, channels: int) -> Tensor:
         return self._wrong(head, target, channels).any()
@@ -87,8 +94,8 @@ class Classification(Segmentation):
 
     per_image = True
 
-    def main_score(self, scores: dict[str, Any]) -> float:
-        return float(scores["accuracy"])
+    def main_score(self, sums: Tensor) -> float:
+        return metrics.accuracy(sums)
 
 
 class Multilabel(_Classes):

@@ -12,7 +12,7 @@ from densecl._common.tensors import corner
 from densecl._distributed.shards import from_whole, whole
 from densecl._importance.batches import Unpack
 from densecl._learner.regularizers import Regularizers
-from densecl._learner.reports.scores import head_scores
+from densecl._learner.reports.scores import head_sums
 from densecl._teacher.teacher import Teacher
 
 HALVINGS = 5
@@ -39,8 +39,8 @@ def keep(
 
     def merits(back: float) -> list[float]:
         line.go_to(back)
-        scores = head_scores(network, loaders, unpack)
-        tried[back] = {name: network.heads[name].rules.main_score(each) for name, each in scores.items()}
+        sums = head_sums(network, loaders, unpack)
+        tried[back] = {name: network.heads[name].rules.main_score(each) for name, each in sums.items()}
         return [tried[back][name] for name in loaders]
 
     def is_enough(back: float) -> bool:

@@ -18,7 +18,11 @@ from densecl._isolation.side_effects import evaluating
 def head_scores(
     network: Network, loaders: Mapping[str, Iterable[Any]], unpack: Unpack | None
 ) -> dict[str, dict[str, Any]]:
-    scores = {}
+    return {name: network.heads[name].rules.scores(sums) for name, sums in head_sums(network, loaders, unpack).items()}
+
+
+def head_sums(network: Network, loaders: Mapping[str, Iterable[Any]], unpack: Unpack | None) -> dict[str, Tensor]:
+    totals: dict[str, Any] = {}
     network.follow_model()
     for name in [network.head(each).name for each in loaders]:
         batches = Batches(loaders[name], network.model, unpack, name)
@@ -30,17 +34,13 @@ def head_scores(
                 kind, head = network.head(name).kind, network.see_target(name, target := required_target(target, name))
                 part = _sums(head, network.run(inputs, [name]).logits(name), target)
                 sums = sums + part if head.kind == kind else part
-        scores[name] = _scores(head, sum(gathered(sums)) if batches.is_one_ranks_share() else sums)
-    return scores
+        totals[name] = sum(gathered(sums)) if batches.is_one_ranks_share() else sums
+        if not totals[name].any():
+            raise DenseCLError(f"No target of head {name!r} is valid, so there is nothing to score.")
+    return totals
 
 
 def _sums(head: HeadInfo, logits: Tensor, target: Tensor) -> Tensor:
     if (~logits.isfinite() if head.rules.continuous else logits.isnan() | logits.isposinf()).any():
         raise NotFinite(f"Head {head.name!r} predicts NaN or infinite values. Look at the weights and the images.")
     return head.rules.sums(*aligned(head, logits, checked_target(head, logits, target)))
-
-
-def _scores(head: HeadInfo, sums: Any) -> dict[str, Any]:
-    if not sums.any():
-        raise DenseCLError(f"No target of head {head.name!r} is valid, so there is nothing to score.")
-    return head.rules.scores(sums)

@@ -13,7 +13,7 @@ from densecl._teacher.teacher import Teacher
 def summarise(network: Network, regularizers: Regularizers, teacher: Teacher | None, current: str | None) -> str:
     count = sum(parameter.numel() for parameter in network.parameters.values())
     lines = [f"model: {type(network.model).__name__}, {count:,} parameters with all heads", "heads:"]
-    lines += [f"  {name}: {_head(head, current)}" for name, head in network.heads.items()]
+    lines += [f"  {name}: {_head(head, current)}" for name, head in network.heads.items() if not head.removed]
     lines += ["regularizers:" if regularizers else "regularizers: none"]
     lines += [f"  {each!r}: {_memory(regularizers.state_of(name).values())}" for name, each in regularizers.items()]
     if regularizers.reason:

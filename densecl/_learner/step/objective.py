@@ -52,7 +52,7 @@ def total_penalty(network: Network, terms: dict[str, Tensor]) -> Tensor:
     if not value.requires_grad:  # so that backward() works before the first task, and when every weight is frozen
         value = value.detach().requires_grad_(torch.is_grad_enabled())
     captured = network.hooks.last.get(True)
-    if captured and captured.parallel and torch.is_grad_enabled():
+    if captured and captured.parallel and not captured.parallel.is_spent and torch.is_grad_enabled():
         value = captured.parallel.tied(value)
         captured.parallel.announce(value)
     return value

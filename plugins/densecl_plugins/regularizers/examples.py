@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from densecl import DenseCLError, HeadInfo, Inputs
-from densecl.extend import checked_target, digest, required_target, tree_map
+from densecl.extend import checked_target, digest, required_target, tree_map, uploaded
 
 HALF_EXPONENT = 15  # float16 holds less than 2 ** 16
 VOID = 255  # a remembered label beyond its head's classes does not count, and this one fits a byte
@@ -40,8 +40,8 @@ class Packed(NamedTuple):
         """On the device of the weight `like` and, if it was a float, in its type."""
         dtype = getattr(torch, self.dtype)
         if not dtype.is_floating_point:
-            return self.values.to(like.device, dtype, copy=True)
-        wide = self.values.to(like.device, torch.promote_types(like.dtype, torch.float32))
+            return uploaded(self.values, like.device).to(dtype, copy=True)
+        wide = uploaded(self.values, like.device).to(torch.promote_types(like.dtype, torch.float32))
         return (wide * 2.0**self.exponent).to(like.dtype)
 
 
