@@ -85,7 +85,8 @@ def test_penalties_match_their_references_and_follow_the_model(case):
 
 @pytest.mark.parametrize("family", MODELS)
 def test_learns_a_new_head_and_new_classes_then_saves_and_exports(family, tmp_path):
-    case = Case(family, ...)
+    large = family.startswith(("torchvision", "smp")) and family != "smp-unet"  # on which ekfac takes seconds
+    case, held = (Case(family), "ewc") if large else (Case(family, ...), "ekfac")
     cl, x, queries = case.cl, case.x, "mask2former" in case.name
     cl.consolidate([x])
     statistics = {name: buffer.clone() for name, buffer in case.model.named_buffers() if "running" in name}
@@ -106,7 +107,7 @@ def test_learns_a_new_head_and_new_classes_then_saves_and_exports(family, tmp_pa
             loss.backward()
             optimizer.step()
         assert loss.isfinite()
-        assert [cl.terms[name] > 0 for name in ("distill", "ekfac")] == 2 * [not cl.heads[head].detached]
+        assert [cl.terms[name] > 0 for name in ("distill", held)] == 2 * [not cl.heads[head].detached]
     assert all(torch.equal(case.model.get_buffer(name)[: len(each)], each) for name, each in statistics.items())
 
     outputs = cl.eval()(x)

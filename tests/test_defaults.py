@@ -62,6 +62,14 @@ def test_layers_that_are_put_into_the_model_later_are_held_by_the_teacher():
     assert cl.regularizers["distill"].strength == 0
 
 
+def test_a_depth_head_keeps_its_teacher_in_a_new_domain():
+    cl = densecl.wrap(Net(1), {"depth": Head("head", kind="regression")})
+    cl.consolidate([images()])
+    disturb(cl)
+    cl(images())
+    assert cl.penalty() > cl.terms["distill"] > 0
+
+
 class Volume(nn.Module):
     def __init__(self):
         super().__init__()

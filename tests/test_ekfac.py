@@ -64,13 +64,14 @@ def test_value_and_gradient_match_the_brute_force(name, monkeypatch, device):
     draws, x = noted_gradients(monkeypatch), torch.randn(40, 3, *size, dtype=torch.float64, device=device)
     cl = densecl.wrap(create().to(x), regularizers={"ekfac": {"strength": 3}})
     cl.consolidate(x.split(8))
-    anchor = weights(cl)
+    anchor, logits = weights(cl), cl.eval()(x)["main"].detach()
+    plain, soft = (1 - (logits / each).softmax(1).square().sum(1).mean().item() for each in (1, 3))
     disturb(cl)
     value, gradient = 0, {}
     for key, now in weights(cl).items():
         first, second = (torch.stack([each[key] for each in draws[draw]]) for draw in (0, 1))
         basis, offset = whole_basis(first), (now - anchor[key]).flatten().cpu()
-        fisher = basis @ ((second.flatten(1) @ basis).square().sum(0) / len(x)).diag() @ basis.T
+        fisher = basis @ ((second.flatten(1) @ basis).square().sum(0) / len(x)).diag() @ basis.T * plain / soft
         value, gradient[key] = value + 3 * offset @ fisher @ offset, (6 * fisher @ offset).view(now.shape)
     (penalty := cl.penalty()).backward()
     assert_near(penalty, value, 1e-8)
@@ -89,12 +90,12 @@ def test_it_predicts_the_divergence_that_a_small_change_of_one_layer_causes():
     assert all(0.75 < each < 1.33 for each in ratios), ratios
 
 
-def test_a_temperature_gives_the_fisher_of_the_softened_probabilities():
+def test_a_temperature_gives_the_fisher_of_the_softened_probabilities_at_the_true_ones_size():
     model, x = nn.Conv2d(3, 4, 1).double(), 4 * torch.randn(2048, 3, 2, 2).double()
     cl = densecl.wrap(model, regularizers={"ekfac": {"samples": None, "temperature": 3}})
     cl.consolidate(x.split(64))
-    softened = (model(x) / 3).softmax(1)
-    wanted = (softened * (1 - softened)).mean((0, 2, 3))
+    true, softened = ((each * (1 - each)).mean((0, 2, 3)) for each in ((model(x) / t).softmax(1) for t in (1, 3)))
+    wanted = softened * true.sum() / softened.sum()
     torch.testing.assert_close(cl.regularizers["ekfac"].importance["model.bias"], wanted, rtol=0.3, atol=0)
 
 

@@ -4,7 +4,7 @@ import densecl
 from densecl.extend import Choice, is_exact, only_detached_heads_learn
 
 USUAL = "distill", "ekfac", "restyle"
-HOLDING, YIELDING = {"ekfac": 200.0, "ewc": 2000.0}, {"ekfac": 5.0, "ewc": 100.0}
+HOLDING, YIELDING = {"ekfac": 1000.0, "ewc": 2000.0}, {"ekfac": 25.0, "ewc": 100.0}
 
 
 @densecl.hookimpl(trylast=True)
@@ -25,6 +25,8 @@ def densecl_default_regularizers(heads: list[densecl.HeadInfo], names: list[str]
         strengths, reason = strengths | YIELDING, "the shared layers must make room for new classes"
     elif extended:
         reason = "the model has new weights, which only the teacher holds"
+    elif any(head.rules.continuous for head in old):
+        reason = "measured values have no margin to drift in, so the teacher holds them too"
     elif same_classes and not diagonal:
         strengths["distill"], reason = 0.0, "in a new domain the old model is often wrong, so it does not teach"
     kept = [name for name in ("distill", "ewc", "restyle") if name != "restyle" or name in names] if diagonal else USUAL

@@ -9,9 +9,9 @@ import densecl
 from densecl.extend import add_up, gathered, whole, widened
 
 from .eigenbasis import Basis, eigenbasis, sketches
-from .ewc import sampled_loss
 from .rotated_quadratic import RotatedQuadratic, Term
 from .rotation import sketch
+from .softened import Softened
 
 
 class EKFAC(densecl.Regularizer):
@@ -24,12 +24,13 @@ class EKFAC(densecl.Regularizer):
         decay: None keeps every task's own anchor. A number anchors at the latest weights, and multiplies the
             importance of earlier tasks by that number whenever a task ends.
         temperature: Softens the classes' probabilities, so that pixels of which the model is sure count too.
+            The surer it is of all pixels, the more loosely its weights are then held.
     """
 
     needs_batches = rests = True
 
     def __init__(
-        self, strength: float = 200.0, samples: int | None = 128, decay: float | None = None, temperature: float = 3.0
+        self, strength: float = 1000.0, samples: int | None = 128, decay: float | None = None, temperature: float = 3.0
     ) -> None:
         super().__init__(strength)
         if samples is not None:
@@ -111,6 +112,7 @@ class EKFAC(densecl.Regularizer):
     ) -> dict[str, dict[int, Tensor]]:
         """The mean over images of `square`, a quadratic function of each tensor's gradient."""
         totals: dict[str, dict[int, Tensor]] = {}
+        objective = Softened(task.head, self.temperature)
 
         def take(gradient: dict[str, Tensor]) -> None:
             for name, slope in gradient.items():
@@ -119,17 +121,13 @@ class EKFAC(densecl.Regularizer):
                     for key, values in square(name, widened(slope)).items():
                         own[key] = own[key].add_(values) if key in own else values
 
-        def objective(logits: Tensor, target: object) -> Tensor:
-            temperature = 1.0 if task.head.rules.continuous else self.temperature
-            return temperature * sampled_loss(task.head, logits / temperature, target)
-
         images = task.group_gradients(objective, take, samples=self.samples, draw=draw)
-        unit = task.head.rules.unit(task.spread)
+        factor = objective.doubt() / (images * task.head.rules.unit(task.spread) ** 2)
         for name in sorted(set().union(*gathered(set(totals)))):
             if name not in totals:  # no image of this rank reached it
                 totals[name] = square(name, widened(torch.zeros_like(task.parameters[name])))
             for values in totals[name].values():
-                if not add_up(values).div_(images * unit**2).isfinite().all():
+                if not add_up(values).mul_(factor).isfinite().all():
                     raise densecl.DenseCLError(
                         f"The importance (Fisher information) of {name} is not finite. "
                         "Look for NaN or infinite values in the images and the weights."
