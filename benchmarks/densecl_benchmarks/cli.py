@@ -226,10 +226,10 @@ def render(
 def speed(
     only: Annotated[
         list[str] | None,
-        typer.Option(help="penalty, distillation, step, fisher, bookkeeping, methods, stacks or scale. Default: all."),
+        typer.Option(help="penalty, distillation, step, fisher, bookkeeping, methods, stacks, scale or start."),
     ] = None,
     model: Annotated[
-        list[str] | None, typer.Option(help="unet, deeplab, pspnet or fcn8s. Repeatable. Default: all.")
+        list[str] | None, typer.Option(help="unet, deeplab, pspnet, fcn8s, vit or unet3d. Default: all.")
     ] = None,
     device: Annotated[
         list[str] | None, typer.Option(help="Repeatable. Default: cpu, and cuda if there is one.")
