@@ -1,3 +1,4 @@
+import gc
 import os
 
 import hypothesis
@@ -14,6 +15,14 @@ if "PYTEST_XDIST_WORKER" in os.environ:  # the workers would fight over the core
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each collection would walk through all the imported libraries
+
+
+def pytest_sessionfinish():
+    gc.unfreeze()
 
 
 def pytest_runtest_setup(item):

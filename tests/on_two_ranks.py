@@ -1,6 +1,7 @@
 """Run by torchrun. Each rank first takes the plain loop alone, and then expects the same of every stack."""
 
 import contextlib
+import os
 import sys
 from pathlib import Path
 
@@ -19,7 +20,7 @@ from densecl.testing import batches
 from densecl_adapters import FCN8s
 from life import Plain, assert_same, outcome
 
-NAMES = [*densecl.regularizers(), ("distill", "ewc"), ()]
+NAMES = [*densecl.regularizers(), ("distill", "ewc"), (), ...]
 
 
 class Alone(Plain):
@@ -31,7 +32,7 @@ class DDP(Plain):
     ranks = 2
 
     def __init__(self, around, unused):
-        self.around, self.unused, self.rank = around, unused, dist.get_rank()
+        self.around, self.unused, self.rank = around, unused, int(os.environ["RANK"])
 
     def prepare(self, cl):
         return DistributedDataParallel(cl if self.around == "learner" else cl.model, find_unused_parameters=self.unused)
@@ -168,20 +169,26 @@ def the_penalty_may_come_before_the_forward_pass():
             assert_same(gradients(stack, name, first=True), gradients(stack, name, first=False))
 
 
-def main(folder):
-    settings = [(False, True), (True, True), (False, False), (True, False)]
-    wanted = {(name, *each): outcome(Alone(*each).live(name)) for name in NAMES for each in settings}
+def pairs(every):
+    """Stacks with methods. Unless `every` pair is wanted, each method gets one DDP and one FSDP stack, in turn."""
+    whole = [DDP("learner", False), DDP("learner", True), DDP("model", False), DDP("model", True)]
+    sharded = [FSDP("model", True), FSDP("learner", False)]
+    for number, name in enumerate(NAMES):
+        for stacks in [whole] if name in ("gem", "agem", "gss") else [whole, sharded]:
+            yield from ((each, name) for each in (stacks if every or name is ... else [stacks[number % len(stacks)]]))
+
+
+def main(folder, every):
+    chosen = list(pairs(every))
+    settings = dict.fromkeys((name, stack.unused, stack.grows) for stack, name in chosen)
+    wanted = {(name, *each): outcome(Alone(*each).live(name)) for name, *each in settings}
     dist.init_process_group("gloo")
-    stacks = [DDP("learner", False), DDP("learner", True), DDP("model", False), DDP("model", True)]
-    stacks += [FSDP("model", True), FSDP("learner", False)]
     failures = []
-    for stack in stacks:
-        for name in NAMES:
-            if type(stack) is DDP or name not in ("gem", "agem", "gss"):
-                try:
-                    same_as_alone(stack, name, wanted)
-                except AssertionError as error:  # both ranks raise it, so they can go on
-                    failures.append(f"{type(stack).__name__} {vars(stack)} {name}: {error}")
+    for stack, name in chosen:
+        try:
+            same_as_alone(stack, name, wanted)
+        except AssertionError as error:  # both ranks raise it, so they can go on
+            failures.append(f"{type(stack).__name__} {vars(stack)} {name}: {error}")
     assert not failures, "\n".join(failures)
     sharded_state_saves_and_loads(folder)
     refusals_and_evaluation()
@@ -189,8 +196,8 @@ def main(folder):
     live_statistics_and_ddp_before_wrap()
     a_real_network_with_a_side_branch()
     dist.destroy_process_group()
-    (folder / f"passed-{stacks[0].rank}").touch()
+    (folder / f"passed-{os.environ['RANK']}").touch()
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]))
+    main(Path(sys.argv[1]), sys.argv[2] == "all")

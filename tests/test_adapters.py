@@ -15,6 +15,9 @@ from densecl_adapters import FCN8s
 from families import CLASSES, MODELS, images_for, predicted
 from tiny import BOTH, STRENGTH, assert_near, distilled, disturb, kl, observable, quadratic, weights
 
+SLOW = "monai-swinunetr-3d", "monai-unetr-3d", "torchvision-fcn", "smp-upernet", "smp-unetplusplus"
+FAMILIES = [pytest.param(name, marks=pytest.mark.slow) if name in SLOW else name for name in MODELS]
+
 
 class Case:
     def __init__(self, name, regularizers=BOTH):
@@ -36,7 +39,7 @@ class Case:
         return predicted(model(self.x if x is None else x), self.x)
 
 
-@pytest.fixture(params=MODELS)
+@pytest.fixture(params=FAMILIES)
 def case(request):
     return Case(request.param)
 
@@ -83,7 +86,7 @@ def test_penalties_match_their_references_and_follow_the_model(case):
     assert cl.penalty().dtype == torch.float64
 
 
-@pytest.mark.parametrize("family", MODELS)
+@pytest.mark.parametrize("family", FAMILIES)
 def test_learns_a_new_head_and_new_classes_then_saves_and_exports(family, tmp_path):
     large = family.startswith(("torchvision", "smp")) and family != "smp-unet"  # on which ekfac takes seconds
     case, held = (Case(family), "ewc") if large else (Case(family, ...), "ekfac")
@@ -123,8 +126,9 @@ def test_learns_a_new_head_and_new_classes_then_saves_and_exports(family, tmp_pa
     assert fresh.penalty().item() == pytest.approx(cl.penalty().item(), rel=1e-5)
 
 
-def test_a_checkpoint_alone_is_protected(case):
-    cl = case.cl.eval()
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_checkpoint_alone_is_protected(family):
+    cl = (case := Case(family, ...)).cl.eval()
     cl.consolidate()
     disturb(cl, 0.003)
     cl(case.x)
@@ -147,7 +151,8 @@ def test_a_grown_model_is_a_whole_model_of_its_family(case, monkeypatch, tmp_pat
     cl = densecl.wrap(case.model, regularizers="distill")
     cl.consolidate()
     if case.kind == "regression":
-        return assert_reopens(cl.unwrap(), case, tmp_path)
+        assert_reopens(cl.unwrap(), case, tmp_path)
+        return
     cl.add_classes("main", 2, labels=["bus", "tram"])
     served = cl.unwrap()
     monkeypatch.setattr(families, "CLASSES", CLASSES + 2)
@@ -158,7 +163,6 @@ def test_a_grown_model_is_a_whole_model_of_its_family(case, monkeypatch, tmp_pat
         assert list(assert_reopens(served, case, tmp_path).config.label2id)[-2:] == ["bus", "tram"]
     elif case.name.startswith("smp"):
         assert_reopens(served, case, tmp_path)
-    return None
 
 
 def assert_reopens(served, case, folder):

@@ -2,10 +2,11 @@
 
 import json
 
+import segmentation_models_pytorch as smp
 from typer.testing import CliRunner
 
 from densecl_benchmarks.cli import app
-from densecl_benchmarks.speed import SUITES, avalanche_peer
+from densecl_benchmarks.speed import SUITES, avalanche_peer, models
 
 
 def run(*arguments, status=0):
@@ -23,7 +24,9 @@ def test_plugins_lists_methods_options_and_adapters():
     )
 
 
-def test_speed_checks_its_peers_and_saves_every_suite(tmp_path):
+def test_speed_checks_its_peers_and_saves_every_suite(tmp_path, monkeypatch):
+    narrow = {"encoder_weights": None, "encoder_depth": 3, "decoder_channels": (8, 8, 8), "classes": models.CLASSES}
+    monkeypatch.setitem(models.MODELS, "unet", ("A small U-Net", lambda: smp.Unet("tu-test_resnet", **narrow)))
     output = run("speed", "--small", "--no-compile", "--rounds=1", "--model=unet", "--out", tmp_path / "speed.json")
     comparisons = json.loads((tmp_path / "speed.json").read_text())["comparisons"]
     assert {each["suite"] for each in comparisons} == set(SUITES)

@@ -37,12 +37,12 @@ def test_snippets(page, tmp_path, monkeypatch, request):
     names = {
         "__name__": "snippet",
         "densecl": densecl,
-        "model": smp.DeepLabV3Plus("resnet18", encoder_weights=None, classes=11),
+        "model": smp.DeepLabV3Plus("tu-test_resnet", encoder_weights=None, decoder_channels=32, classes=11),
         "street_loader": [(x, torch.randint(11, (2, 64, 64)))],
         "indoor_loader": [(x, torch.rand(2, 1, 64, 64))],
     }
     for snippet in snippets(page):
-        exec(snippet, names)
+        exec(snippet.replace('"resnet18"', '"tu-test_resnet"'), names)
     assert all(parameter.isfinite().all() for parameter in names["cl"].parameters())
 
 

@@ -200,3 +200,14 @@ def test_mixed_precision_gives_nearly_the_same_gradient(dtype, device):
         penalty = cl.penalty()
     (1024 * penalty).backward()
     assert_gradients(cl, wanted, 1024, tolerance=0.05)
+
+
+def test_autocast_leaves_its_state_alone():
+    first = consolidated("ekfac")
+    second, x = copy.deepcopy(first), images()
+    for cl in (first, second):
+        with torch.autocast("cpu", enabled=cl is second):
+            disturb(cl)
+            cl.penalty()
+            cl.consolidate([x])
+    torch.testing.assert_close(*(each.regularizers["ekfac"].state_dict() for each in (first, second)))

@@ -123,4 +123,6 @@ def test_the_recipe_for_an_average(recipes):
     start = (model := Net()).head.weight.clone()
     average = recipes["with_ema"](model, loader(), loader())
     assert isinstance(average, densecl.Learner)
-    assert 0 < (average.unwrap().head.weight - start).norm() < (model.head.weight - start).norm()
+    averaged = average.unwrap().head.weight
+    assert not torch.equal(averaged, start) and not torch.equal(averaged, model.head.weight)
+    assert (averaged - model.head.weight).norm() < 0.01 * start.norm()

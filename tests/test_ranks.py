@@ -6,6 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 import safetensors.torch
 
 from test_bench import ARCH, bench, data, options  # noqa: F401 - a fixture
@@ -23,8 +24,9 @@ def torchrun(*arguments):
     return done.stdout
 
 
-def test_ddp_and_fsdp_give_the_weights_of_one_process(tmp_path):
-    torchrun(HERE / "on_two_ranks.py", tmp_path)
+@pytest.mark.parametrize("pairs", ["some", pytest.param("all", marks=pytest.mark.slow)])
+def test_ddp_and_fsdp_give_the_weights_of_one_process(pairs, tmp_path):
+    torchrun(HERE / "on_two_ranks.py", tmp_path, pairs)
     assert len(list(tmp_path.glob("passed-*"))) == 2
 
 

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .rotation import fitted, is_whole, matrix, sketch, turned
+from .rotation import fitted, is_whole, matrix, sketch, turned, without_autocast
 
 LARGEST = 8192  # a longer mode stays as it is, since merging two tasks takes the square of its length
 
@@ -73,6 +73,7 @@ def _unfolded(values: Tensor, mode: int) -> Tensor:
     return values.reshape(*values.shape[:2], -1).movedim(mode, 0).flatten(1)
 
 
+@without_autocast
 def _along_modes(
     values: Tensor, factors: dict[int, Tensor], multiply: Callable[..., Tensor], order: Sequence[int]
 ) -> Tensor:

@@ -6,6 +6,8 @@ Leading dimensions make a stack of rotations.
 """
 
 import functools
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,10 +16,24 @@ RANK = 64
 PROBES = 4  # random vectors for each direction that is to be found
 
 
+def without_autocast(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """For a function whose first argument is a tensor. Its products then keep their operands' type."""
+
+    @functools.wraps(function)
+    def call(values: Tensor, *args: Any, **options: Any) -> Tensor:
+        if not torch.is_autocast_enabled(values.device.type):
+            return function(values, *args, **options)
+        with torch.autocast(values.device.type, enabled=False):
+            return function(values, *args, **options)
+
+    return call
+
+
 def is_whole(rotation: Tensor) -> bool:
     return rotation.shape[-1] == rotation.shape[-2]
 
 
+@without_autocast
 def turned(rows: Tensor, rotation: Tensor, *, back: bool = False, transpose: bool = False) -> Tensor:
     """rows · Q, or rows · Qᵀ. It may overwrite `rows`.
 
@@ -39,6 +55,7 @@ def matrix(rotation: Tensor) -> Tensor:
     return turned(torch.eye(len(rotation), dtype=rotation.dtype, device=rotation.device), rotation)
 
 
+@without_autocast
 def sketch(rows: Tensor) -> Tensor:
     """What `fitted` needs of the Gram matrix rows · rowsᵀ. Sketches add up as Gram matrices do."""
     if len(rows) <= 2 * RANK:
