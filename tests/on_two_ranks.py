@@ -175,7 +175,7 @@ def pairs(every):
     sharded = [FSDP("model", True), FSDP("learner", False)]
     for number, name in enumerate(NAMES):
         for stacks in [whole] if name in ("gem", "agem", "gss") else [whole, sharded]:
-            yield from ((each, name) for each in (stacks if every or name is ... else [stacks[number % len(stacks)]]))
+            yield from ((each, name) for each in (stacks if every else [stacks[number % len(stacks)]]))
 
 
 def main(folder, every):

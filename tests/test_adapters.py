@@ -16,6 +16,7 @@ from families import CLASSES, MODELS, images_for, predicted
 from tiny import BOTH, STRENGTH, assert_near, distilled, disturb, kl, observable, quadratic, weights
 
 SLOW = "monai-swinunetr-3d", "monai-unetr-3d", "torchvision-fcn", "smp-upernet", "smp-unetplusplus"
+SLOW += "torchvision-deeplab", "monai-segresnet-3d", "monai-swinunetr-2d", "smp-manet", "smp-pan"
 FAMILIES = [pytest.param(name, marks=pytest.mark.slow) if name in SLOW else name for name in MODELS]
 
 
@@ -212,6 +213,7 @@ def test_fcn8s_upsamples_bilinearly_also_in_new_and_grown_heads():
         assert not head.score32.weight.any()
 
 
+@pytest.mark.slow
 def test_fcn8s_takes_timms_vgg16_weights(monkeypatch):
     vgg = timm.create_model("vgg16.tv_in1k").eval()
     monkeypatch.setattr(timm, "create_model", lambda name, pretrained: vgg)

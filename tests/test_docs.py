@@ -37,7 +37,7 @@ def test_snippets(page, tmp_path, monkeypatch, request):
     names = {
         "__name__": "snippet",
         "densecl": densecl,
-        "model": smp.DeepLabV3Plus("tu-test_resnet", encoder_weights=None, decoder_channels=32, classes=11),
+        "model": smp.DeepLabV3Plus("resnet18", encoder_weights=None, decoder_channels=32, classes=11),
         "street_loader": [(x, torch.randint(11, (2, 64, 64)))],
         "indoor_loader": [(x, torch.rand(2, 1, 64, 64))],
     }
@@ -90,6 +90,7 @@ def test_each_method_of_the_learner_has_an_example():
 
 
 @pytest.mark.skipif(not DATA.is_dir(), reason="needs CamVid and NYUv2")
+@pytest.mark.slow
 def test_the_example_runs_on_real_images(monkeypatch, capsys):
     create, offline = smp.create_model, {"encoder_weights": None}
     monkeypatch.setattr(smp, "create_model", lambda *args, **options: create(*args, **options | offline))
@@ -100,6 +101,7 @@ def test_the_example_runs_on_real_images(monkeypatch, capsys):
 
 
 @pytest.mark.skipif(not DATA.is_dir(), reason="needs CamVid")
+@pytest.mark.slow
 def test_the_example_of_new_bands_runs_on_real_images(monkeypatch, capsys):
     monkeypatch.setattr(smp, "DeepLabV3Plus", lambda _, **options: smp.PSPNet("tu-test_resnet", None, **options))
     monkeypatch.setattr(sys, "argv", ["example", str(DATA), "--steps", "3", "3"])

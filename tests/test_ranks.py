@@ -30,6 +30,7 @@ def test_ddp_and_fsdp_give_the_weights_of_one_process(pairs, tmp_path):
     assert len(list(tmp_path.glob("passed-*"))) == 2
 
 
+@pytest.mark.slow
 def test_bench_shares_its_runs_over_the_ranks(data, tmp_path):  # noqa: F811
     flags = ["--arch", ARCH, "--no-pretrained", "--no-forward-transfer", "--method", "ewc", "--seeds", 0, 1]
     printed = torchrun(
