@@ -62,7 +62,7 @@ class FSDP(DDP):
 
 def same_as_alone(stack, name, wanted):
     found = outcome(stack.live(name))
-    assert_same(found, wanted[name, stack.unused, stack.grows], 1e-3)
+    assert_same(found, wanted[name, stack.unused, stack.grows], 1e-4)
     both = [None, None]
     dist.all_gather_object(both, found)
     assert_same(*both, 0)
@@ -179,6 +179,7 @@ def pairs(every):
 
 
 def main(folder, every):
+    torch.set_default_dtype(torch.float64)  # or rounding would decide on which side of a kink some pixel falls
     chosen = list(pairs(every))
     settings = dict.fromkeys((name, stack.unused, stack.grows) for stack, name in chosen)
     wanted = {(name, *each): outcome(Alone(*each).live(name)) for name, *each in settings}
@@ -190,6 +191,7 @@ def main(folder, every):
         except AssertionError as error:  # both ranks raise it, so they can go on
             failures.append(f"{type(stack).__name__} {vars(stack)} {name}: {error}")
     assert not failures, "\n".join(failures)
+    torch.set_default_dtype(torch.float32)
     sharded_state_saves_and_loads(folder)
     refusals_and_evaluation()
     the_penalty_may_come_before_the_forward_pass()

@@ -194,11 +194,13 @@ def test_one_image_a_batch_keeps_what_tells_images_apart():
     cl.add_head("new", 2)
     labels = (torch.arange(16) % 2)[:, None, None].expand(16, 32, 32)
     x = x / 4 + labels[:, None]  # only an image's brightness shows its class
-    optimizer = torch.optim.AdamW(cl.added["new"].parameters(), 2e-3)
+    optimizer = torch.optim.AdamW(cl.added["new"].parameters(), 2e-4)
     cl.added["new"].head.requires_grad_(False)
-    for row in 3 * list(range(16)):
+    for row in 2 * list(range(16)):
         train(cl, optimizer, x[row, None], labels[row, None], steps=1)
-    assert (cl.eval()(x)["new"].argmax(1) == labels).float().mean() > 0.95
+    # After so few steps the stored statistics still lag, which shifts all margins alike. Plain BatchNorm leaves no gap.
+    margins = cl.eval()(x)["new"].diff(dim=1).mean((1, 2, 3))
+    assert margins[1::2].min() - margins[::2].max() > 0.2
 
 
 def test_a_checkpoint_with_another_branch_is_refused(tmp_path):
