@@ -132,5 +132,5 @@ def updated(folder, kills):
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
-    for scenario, count in ((saves, 20), (records, 15), (benches, 15), (updated, 10)):
-        scenario(Path(sys.argv[1]), count)
+    for scenario in (saves, records, benches, updated):
+        scenario(Path(sys.argv[1]), int(sys.argv[2]))

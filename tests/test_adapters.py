@@ -17,6 +17,8 @@ from tiny import BOTH, STRENGTH, assert_near, distilled, disturb, kl, observable
 
 SLOW = "monai-swinunetr-3d", "monai-unetr-3d", "torchvision-fcn", "smp-upernet", "smp-unetplusplus"
 SLOW += "torchvision-deeplab", "monai-segresnet-3d", "monai-swinunetr-2d", "smp-manet", "smp-pan"
+SLOW += "smp-linknet", "smp-deeplabv3", "smp-segformer", "smp-fpn", "monai-unetr-2d", "monai-dynunet-3d"
+SLOW += "monai-unet-2d", "monai-segresnet-2d", "torchvision-lraspp", "hf-beit"
 FAMILIES = [pytest.param(name, marks=pytest.mark.slow) if name in SLOW else name for name in MODELS]
 
 

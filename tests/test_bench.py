@@ -199,7 +199,10 @@ def test_own_weights_take_the_place_of_the_first_task(data, tmp_path, monkeypatc
         bench(str(data / "mine.toml"), options(data, tmp_path, architectures=["fpn"], weights=chosen.weights))
 
 
-@pytest.mark.parametrize("change", ["nothing", "normalisation", "data", "weights"])
+@pytest.mark.parametrize(
+    "change",
+    ["nothing", "data", *(pytest.param(each, marks=pytest.mark.slow) for each in ("normalisation", "weights"))],
+)
 def test_a_finished_run_is_reused_only_if_nothing_has_changed(change, tmp_path, monkeypatch):
     def overwrite_unnoticed(path):
         status, stored = path.stat(), bytearray(path.read_bytes())

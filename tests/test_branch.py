@@ -34,7 +34,10 @@ def count(module):
     return sum(parameter.numel() for parameter in module.parameters())
 
 
-@pytest.mark.parametrize("name", MODELS)
+SLOW = "deeplab", "torchvision"
+
+
+@pytest.mark.parametrize("name", [pytest.param(each, marks=[pytest.mark.slow] * (each in SLOW)) for each in MODELS])
 def test_a_branch_stays_in_budget_and_survives_growing_copying_saving_and_export(name, tmp_path):
     cl, x = learner(name), torch.randn(2, 3, 64, 96)
     cl.add_head("new", 4)
@@ -166,6 +169,7 @@ def test_a_regression_branch_soon_reaches_values_far_from_zero(create):
     assert loss < 0.4
 
 
+@pytest.mark.slow
 def test_a_compiled_backbone_stays_one_graph_and_feeds_the_branch():
     cl, x, sizes = learner("lraspp").eval(), torch.randn(2, 3, 32, 32), []
     cl.add_head("new", 2)

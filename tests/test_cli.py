@@ -2,6 +2,7 @@
 
 import json
 
+import pytest
 import segmentation_models_pytorch as smp
 from typer.testing import CliRunner
 
@@ -24,12 +25,14 @@ def test_plugins_lists_methods_options_and_adapters():
     )
 
 
-def test_speed_checks_its_peers_and_saves_every_suite(tmp_path, monkeypatch):
+@pytest.mark.parametrize("suites", [["penalty", "step", "fisher"], pytest.param(list(SUITES), marks=pytest.mark.slow)])
+def test_speed_checks_its_peers_and_saves_every_suite(suites, tmp_path, monkeypatch):
     narrow = {"encoder_weights": None, "encoder_depth": 3, "decoder_channels": (8, 8, 8), "classes": models.CLASSES}
     monkeypatch.setitem(models.MODELS, "unet", ("A small U-Net", lambda: smp.Unet("tu-test_resnet", **narrow)))
-    output = run("speed", "--small", "--no-compile", "--rounds=1", "--model=unet", "--out", tmp_path / "speed.json")
+    quick = "--small", "--no-compile", "--rounds=1", "--model=unet"
+    output = run("speed", *quick, "--only", *suites, "--out", tmp_path / "speed.json")
     comparisons = json.loads((tmp_path / "speed.json").read_text())["comparisons"]
-    assert {each["suite"] for each in comparisons} == set(SUITES)
+    assert {each["suite"] for each in comparisons} == set(suites)
     for each in comparisons:
         assert all(name in output for name in each["ratios"])
         has_peer = each["suite"] in ("penalty", "step", "fisher", "bookkeeping") and "defaults" not in each["case"]

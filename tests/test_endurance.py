@@ -17,8 +17,12 @@ HERE = Path(__file__).parent
 
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="forks")
-def test_fifty_kills_lose_nothing_that_was_complete(tmp_path):
-    command, one_thread = [sys.executable, HERE / "killed.py", tmp_path], os.environ | {"OMP_NUM_THREADS": "1"}
+@pytest.mark.parametrize("kills", [3, pytest.param(15, marks=pytest.mark.slow)])
+def test_kills_lose_nothing_that_was_complete(kills, tmp_path):
+    command, one_thread = (
+        [sys.executable, HERE / "killed.py", tmp_path, str(kills)],
+        os.environ | {"OMP_NUM_THREADS": "1"},
+    )
     done = subprocess.run(command, env=one_thread, capture_output=True, text=True, timeout=600)
     assert not done.returncode, done.stderr
 
@@ -50,14 +54,15 @@ for path in list(Path(sys.argv[1]).iterdir()):
         assert_same_state(resumed.state_dict(), carry_on(cl).state_dict())
 
 
-def test_fifty_tasks_hold_no_more_tensors_or_hooks_than_five():
+@pytest.mark.parametrize("tasks", [10, pytest.param(50, marks=pytest.mark.slow)])
+def test_many_tasks_hold_no_more_tensors_or_hooks_than_five(tasks):
     options = {name: {"capacity": 8} if name in ("replay", "agem", "gss") else {} for name in densecl.regularizers()}
     del options["gem"]  # it takes a gradient for each task in its memory
     cl, held = densecl.wrap(testing.learner("l2").model, {"old": "1"}, options), []
-    for task in range(1, 51):
+    for task in range(1, tasks + 1):
         testing.train(cl, data := testing.batches("segmentation", task))
         cl.consolidate(data)
-        if task in (5, 50):
+        if task in (5, tasks):
             gc.collect()
             hooks = sum(len(each._forward_hooks) + len(each._forward_pre_hooks) for each in cl.modules())
             held.append((sum(type(each) is torch.Tensor for each in gc.get_objects()), hooks))
