@@ -13,13 +13,18 @@ import densecl
 import families
 from densecl_adapters import FCN8s
 from families import CLASSES, MODELS, images_for, predicted
-from tiny import BOTH, STRENGTH, assert_near, distilled, disturb, kl, observable, quadratic, weights
+from tiny import BOTH, STRENGTH, assert_near, distilled, disturb, kl, observable, quadratic, weights, with_slow
 
-SLOW = "monai-swinunetr-3d", "monai-unetr-3d", "torchvision-fcn", "smp-upernet", "smp-unetplusplus"
-SLOW += "torchvision-deeplab", "monai-segresnet-3d", "monai-swinunetr-2d", "smp-manet", "smp-pan"
-SLOW += "smp-linknet", "smp-deeplabv3", "smp-segformer", "smp-fpn", "monai-unetr-2d", "monai-dynunet-3d"
-SLOW += "monai-unet-2d", "monai-segresnet-2d", "torchvision-lraspp", "hf-beit"
-FAMILIES = [pytest.param(name, marks=pytest.mark.slow) if name in SLOW else name for name in MODELS]
+SLOW = [
+    *(f"smp-{arch}" for arch in ("deeplabv3", "fpn", "linknet", "manet", "pan", "segformer", "upernet")),
+    "smp-unetplusplus",
+    *(f"torchvision-{arch}" for arch in ("deeplab", "fcn", "lraspp")),
+    *(f"monai-{arch}-{axes}d" for arch in ("segresnet", "swinunetr", "unetr") for axes in (2, 3)),
+    "monai-dynunet-3d",
+    "monai-unet-2d",
+    "hf-beit",
+]
+FAMILIES = with_slow(MODELS, SLOW)
 
 
 class Case:

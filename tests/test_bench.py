@@ -24,7 +24,7 @@ from densecl_benchmarks.data.loading import load
 from densecl_benchmarks.evaluation import Score, score
 from densecl_benchmarks.scenario import Recipe, built_in, read_scenario
 from test_cli import run
-from tiny import assert_same_state
+from tiny import assert_same_state, with_slow
 
 ARCH = "pspnet:tu-test_resnet"
 SCENARIO = """
@@ -200,8 +200,7 @@ def test_own_weights_take_the_place_of_the_first_task(data, tmp_path, monkeypatc
 
 
 @pytest.mark.parametrize(
-    "change",
-    ["nothing", "data", *(pytest.param(each, marks=pytest.mark.slow) for each in ("normalisation", "weights"))],
+    "change", with_slow(["nothing", "normalisation", "data", "weights"], ["normalisation", "weights"])
 )
 def test_a_finished_run_is_reused_only_if_nothing_has_changed(change, tmp_path, monkeypatch):
     def overwrite_unnoticed(path):

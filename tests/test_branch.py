@@ -12,7 +12,7 @@ from torchvision.models import segmentation
 
 import densecl
 from densecl_adapters import FCN8s
-from tiny import BOTH, assert_near, disturb, masks, prediction, train
+from tiny import BOTH, assert_near, disturb, masks, prediction, train, with_slow
 
 MODELS = {
     "deeplab": lambda: smp.DeepLabV3Plus("resnet18", encoder_weights=None, classes=3, activation="softmax2d"),
@@ -34,10 +34,7 @@ def count(module):
     return sum(parameter.numel() for parameter in module.parameters())
 
 
-SLOW = "deeplab", "torchvision"
-
-
-@pytest.mark.parametrize("name", [pytest.param(each, marks=[pytest.mark.slow] * (each in SLOW)) for each in MODELS])
+@pytest.mark.parametrize("name", with_slow(MODELS, ["deeplab", "torchvision"]))
 def test_a_branch_stays_in_budget_and_survives_growing_copying_saving_and_export(name, tmp_path):
     cl, x = learner(name), torch.randn(2, 3, 64, 96)
     cl.add_head("new", 4)

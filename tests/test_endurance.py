@@ -17,12 +17,10 @@ HERE = Path(__file__).parent
 
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="forks")
-@pytest.mark.parametrize("kills", [3, pytest.param(15, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("kills", [3, pytest.param(20, marks=pytest.mark.slow)])
 def test_kills_lose_nothing_that_was_complete(kills, tmp_path):
-    command, one_thread = (
-        [sys.executable, HERE / "killed.py", tmp_path, str(kills)],
-        os.environ | {"OMP_NUM_THREADS": "1"},
-    )
+    command = [sys.executable, HERE / "killed.py", tmp_path, str(kills)]
+    one_thread = os.environ | {"OMP_NUM_THREADS": "1"}
     done = subprocess.run(command, env=one_thread, capture_output=True, text=True, timeout=600)
     assert not done.returncode, done.stderr
 

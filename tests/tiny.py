@@ -4,6 +4,7 @@ import copy
 import random
 
 import numpy as np
+import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -31,6 +32,12 @@ class Viewing(Net):
     def forward(self, x):
         features = self.body(x)
         return self.head(features.view(len(x), -1).view(features.shape))
+
+
+def with_slow(cases, slow):
+    """All the `cases`, with those in `slow` marked as such."""
+    assert set(slow) <= set(cases)
+    return [pytest.param(each, marks=pytest.mark.slow) if each in slow else each for each in cases]
 
 
 def images(count=4, height=6, width=5, dtype=torch.float32):
