@@ -62,7 +62,7 @@ class FSDP(DDP):
 
 def same_as_alone(stack, name, wanted):
     found = outcome(stack.live(name))
-    assert_same(found, wanted[name, stack.unused, stack.grows], 1e-3)
+    assert_same(found, wanted[name, stack.unused, stack.grows], 1e-4)
     both = [None, None]
     dist.all_gather_object(both, found)
     assert_same(*both, 0)

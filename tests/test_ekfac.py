@@ -46,13 +46,13 @@ def noted_gradients(monkeypatch):
     """The gradients of each of the two passes, as they are drawn."""
     draws, original = {}, densecl.Task.group_gradients
 
-    def noting(self, objective, take, *, samples, draw):
+    def noting(self, objective, take, *, draw, **options):
         def both(gradient):
             draws[draw].append({name: each.detach().cpu().double().clone() for name, each in gradient.items()})
             take(gradient)
 
         draws[draw] = []
-        return original(self, objective, both, samples=samples, draw=draw)
+        return original(self, objective, both, draw=draw, **options)
 
     monkeypatch.setattr(densecl.Task, "group_gradients", noting)
     return draws

@@ -29,9 +29,16 @@ WEIGHTS_A_PIXEL = 100
 class ImageGradients(contextlib.ExitStack):
     """While it is entered, every given parameter is differentiable, whatever the caller's grad mode."""
 
-    def __init__(self, network: Network, head: HeadInfo, parameters: dict[str, nn.Parameter]) -> None:
+    def __init__(
+        self,
+        network: Network,
+        head: HeadInfo,
+        parameters: dict[str, nn.Parameter],
+        see: Callable[[Tensor], None] | None = None,
+    ) -> None:
+        """`see` is given each image's prediction once."""
         super().__init__()
-        self._network, self._head = network, head
+        self._network, self._head, self._see = network, head, see
         self._parameters = {name: value for name, value in parameters.items() if value.is_floating_point()}
         self._modules = list(network.root.modules())
         self._totals: dict[str, Tensor] = {}
@@ -171,6 +178,8 @@ class ImageGradients(contextlib.ExitStack):
 
     def _count(self, logits: Tensor) -> None:
         self._images += len(logits)
+        if self._see:
+            self._see(logits.detach())
         if self._head.rules.continuous:
             values = logits.detach().cpu().double()
             self._moments += torch.stack([values.mean(), values.square().mean()]) * len(logits)

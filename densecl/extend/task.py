@@ -85,7 +85,13 @@ class Task:
         return means
 
     def group_gradients(
-        self, objective: Objective, take: Callable[[dict[str, Tensor]], None], *, samples: int | None, draw: int = 0
+        self,
+        objective: Objective,
+        take: Callable[[dict[str, Tensor]], None],
+        *,
+        samples: int | None,
+        draw: int = 0,
+        see: Callable[[Tensor], None] | None = None,
     ) -> int:
         """Pass the summed gradient of each group of images to `take`, as a dict by name. Each rank gets its share.
 
@@ -98,11 +104,15 @@ class Task:
             take: May keep the tensors.
             samples: The most images to use. Those of a generator are kept, so that this can be called again.
             draw: Another number gives `objective` other random numbers.
+            see: Is given each group's logits once. `objective` may also get train mode's and auxiliary ones.
 
         Returns:
             The number of images over all ranks.
         """
-        with evaluating(self._network.root), ImageGradients(self._network, self.head, self.parameters) as gradients:
+        with (
+            evaluating(self._network.root),
+            ImageGradients(self._network, self.head, self.parameters, see) as gradients,
+        ):
             for inputs, _, numbers in self._numbered(samples, keep=True):
                 start = 0
                 while start < inputs.count:

@@ -121,7 +121,7 @@ class EKFAC(densecl.Regularizer):
                     for key, values in square(name, widened(slope)).items():
                         own[key] = own[key].add_(values) if key in own else values
 
-        images = task.group_gradients(objective, take, samples=self.samples, draw=draw)
+        images = task.group_gradients(objective, take, samples=self.samples, draw=draw, see=objective.see)
         factor = objective.doubt() / (images * task.head.rules.unit(task.spread) ** 2)
         for name in sorted(set().union(*gathered(set(totals)))):
             if name not in totals:  # no image of this rank reached it

@@ -22,9 +22,11 @@ class Softened:
     def __call__(self, logits: Tensor, target: object) -> Tensor:
         if self._head.rules.continuous:
             return sampled_loss(self._head, logits, target)
-        soft = logits / self._temperature
-        self._variances.append(torch.stack([self._variance(each.detach()) for each in (logits, soft)]))
-        return self._temperature * sampled_loss(self._head, soft, target)
+        return self._temperature * sampled_loss(self._head, logits / self._temperature, target)
+
+    def see(self, logits: Tensor) -> None:
+        both = logits, logits / self._temperature
+        self._variances.append(len(logits) * torch.stack([self._variance(each) for each in both]))
 
     def _variance(self, logits: Tensor) -> Tensor:
         probabilities = logits.softmax(1) if self._head.exclusive else logits.sigmoid()
